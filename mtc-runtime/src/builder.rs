@@ -1,0 +1,237 @@
+//! Configuration at start-up.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use crate::{
+    BuildError, Cache, Region,
+    cache::Handle,
+    codec::{AnyCodec, Codec},
+    context,
+    executor::Executor,
+    l1::{L1Factory, L1Limits, L1Store, MokaStore},
+    l2::{L2Store, RedisStore},
+    node::{Link, Node, RegionSpec, Regions},
+    outbox::{MemoryOutbox, Outbox},
+    settings::{Settings, require},
+    tasks,
+};
+
+/// Configures a [`Cache`]. From [`Cache::builder`].
+#[must_use = "a builder does nothing until `install` or `build` is awaited"]
+pub struct Builder {
+    app: String,
+    settings: Settings,
+    redis_url: Option<String>,
+    redis_username: Option<String>,
+    redis_password: Option<String>,
+    key_prefix: String,
+    channel: Option<String>,
+    l2_store: Option<Box<dyn L2Store>>,
+    l1_store: L1Factory,
+    outbox: Option<Box<dyn Outbox>>,
+    codec: AnyCodec,
+    regions: Vec<&'static RegionSpec>,
+    runtime: Option<tokio::runtime::Handle>,
+}
+
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident($value:ident: $type:ty) => $($field:ident).+ = $stored:expr;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, $value: $type) -> Self {
+            self.$($field).+ = $stored;
+            self
+        }
+    )*};
+}
+
+impl Builder {
+    pub(crate) fn new(app: String) -> Self {
+        Self {
+            app,
+            settings: Settings::default(),
+            redis_url: None,
+            redis_username: None,
+            redis_password: None,
+            key_prefix: "mtc".into(),
+            channel: None,
+            l2_store: None,
+            l1_store: Box::new(|limits| Box::new(MokaStore::new(limits))),
+            outbox: None,
+            codec: AnyCodec::default(),
+            regions: Vec::new(),
+            runtime: None,
+        }
+    }
+
+    setters! {
+        /// Uses a standalone Redis as L2: `redis://[[user]:password@]host[:port][/database]`, a bare
+        /// `host:port`, or `unix:///path`. Without an L2 the cache is L1 only, for a single node.
+        redis(url: impl Into<String>) => redis_url = Some(url.into());
+        /// The ACL user, in place of the URL's.
+        redis_username(username: impl Into<String>) => redis_username = Some(username.into());
+        /// The password, in place of the URL's. It needs no percent-encoding.
+        redis_password(password: impl Into<String>) => redis_password = Some(password.into());
+        /// What every Redis key, and the default channel, start with. Default: `mtc`.
+        key_prefix(prefix: impl Into<String>) => key_prefix = prefix.into();
+        /// The channel for invalidations. Each node also uses `<channel>:<random>` for heartbeats.
+        /// Default: `<prefix>:events:<application>`, then `:<database>` unless that is 0.
+        channel(channel: impl Into<String>) => channel = Some(channel.into());
+
+        /// How long a value lives in L2. Default: 5 min.
+        ttl(ttl: Duration) => settings.regions.ttl = ttl;
+        /// The most by which a TTL is shortened at random, as a fraction. Default: 0.1.
+        ttl_jitter(fraction: f64) => settings.regions.ttl_jitter = fraction;
+        /// How long "no such row" is cached, up to the TTL; zero for not at all. Default: 30 s.
+        missing_ttl(ttl: Duration) => settings.regions.missing_ttl = ttl;
+        /// How long a delete or an invalidation keeps older writes out. Default: 5 min.
+        tombstone_ttl(ttl: Duration) => settings.regions.tombstone_ttl = ttl;
+        /// How long an entry lives in L1; never past its end in L2. Default: 60 s.
+        l1_ttl(ttl: Duration) => settings.regions.l1_ttl = ttl;
+        /// Also drops an L1 entry that nobody has read for this long. Default: off.
+        l1_idle_ttl(ttl: Duration) => settings.regions.l1_idle_ttl = Some(ttl);
+        /// How many entries L1 holds for each region. Default: 10,000.
+        l1_capacity(entries: u64) => settings.regions.l1_capacity = entries;
+        /// The largest encoded value to cache. A cache with no L2 encodes nothing, and so has no
+        /// such limit. Default: 1 MiB.
+        max_value_size(bytes: usize) => settings.regions.max_value_size = bytes;
+        /// How long a read waits for another's load before it loads too. Default: 10 s.
+        load_wait(wait: Duration) => settings.regions.load_wait = wait;
+
+        /// How long after a write reached L2 another node may still serve what it replaced.
+        /// Default: 1 s.
+        max_staleness(staleness: Duration) => settings.max_staleness = staleness;
+        /// How late a failed write may still commit, and how far a replica may lag. Default: 5 s.
+        settle(span: Duration) => settings.settle = span;
+        /// How long one call waits for L2, all its round trips together. Default: 250 ms.
+        l2_timeout(timeout: Duration) => settings.l2_timeout = timeout;
+        /// How long connecting may take. Only start-up waits for it. Default: 1 s.
+        connect_timeout(timeout: Duration) => settings.connect_timeout = timeout;
+        /// Whether calls leave L2 alone from a failure until it answers a heartbeat. Default: on.
+        breaker(on: bool) => settings.breaker = on;
+        /// How long other nodes wait for a load whose node has died. Default: 1.5 s.
+        lease(span: Duration) => settings.lease = span;
+        /// How many writes are replayed in one round trip. Default: 100.
+        replay_batch(writes: usize) => settings.replay_batch = writes;
+        /// How often the outbox is looked at, besides when L2 comes back. Default: 1 s.
+        replay_interval(interval: Duration) => settings.replay_interval = interval;
+        /// How many keys may wait for replay before their regions are cleared instead.
+        /// Default: 100,000.
+        outbox_capacity(keys: usize) => settings.outbox_capacity = keys;
+        /// How long [`Cache::shutdown`] may spend on writes that have not reached L2. Default: 5 s.
+        shutdown_timeout(timeout: Duration) => settings.shutdown_timeout = timeout;
+
+        /// How values are encoded for L2. Default: [`MessagePack`](crate::codec::MessagePack).
+        codec(codec: impl Codec) => codec = AnyCodec::new(codec);
+        /// Uses another L2 than Redis, such as a [`MemoryStore`](crate::l2::MemoryStore).
+        l2_store(store: impl L2Store) => l2_store = Some(Box::new(store));
+        /// Where writes wait for replay. Default: a [`MemoryOutbox`].
+        outbox(outbox: impl Outbox) => outbox = Some(Box::new(outbox));
+        /// Runs the cache's tasks on this runtime, and on its clock, instead of on a thread of its
+        /// own: for tests in paused time. It needs timers, and I/O for Redis. A non-async cached
+        /// method must never block the runtime's only thread.
+        runtime(runtime: tokio::runtime::Handle) => runtime = Some(runtime);
+    }
+
+    /// Turns L1 off, so that every read goes to L2.
+    pub fn l2_only(mut self) -> Self {
+        self.settings.regions.l2_only = true;
+        self
+    }
+
+    /// Makes each region's L1 with `make`. Default: [`MokaStore::new`].
+    pub fn l1_store<S: L1Store>(
+        mut self,
+        make: impl Fn(&L1Limits) -> S + Send + Sync + 'static,
+    ) -> Self {
+        self.l1_store = Box::new(move |limits| Box::new(make(limits)));
+        self
+    }
+
+    /// Checks a region's name and settings at start-up.
+    ///
+    /// Other regions are checked at their first use, where all that the cache can do about a bad
+    /// one is to log an error and let its reads go to the database.
+    pub fn region<K, V>(mut self, region: &'static Region<K, V>) -> Self {
+        self.regions.push(&region.spec);
+        self
+    }
+
+    /// Builds the cache and makes it the one that calls use unless they are given another.
+    ///
+    /// # Errors
+    ///
+    /// As for [`build`](Self::build), or if a cache is installed and has not been shut down.
+    pub async fn install(self) -> Result<Cache, BuildError> {
+        let cache = self.build().await?;
+        context::install(&cache.0).map(|()| cache)
+    }
+
+    /// Builds a free-standing cache, for `cache = ..` in an attribute or for [`Cache::scope`].
+    ///
+    /// It waits for L2 for `connect_timeout` at most, and starts without it if it has to.
+    ///
+    /// # Errors
+    ///
+    /// If a setting cannot work, which includes a password or rights that Redis turns down.
+    pub async fn build(mut self) -> Result<Cache, BuildError> {
+        let l2_setting = if self.redis_url.is_some() { "redis" } else { "l2_store" };
+        let settings =
+            self.check().map_err(|(name, problem)| BuildError::setting(name, problem))?;
+        let link = self.link(&settings)?;
+        let regions = Regions::new(&self.app, settings.regions, link.is_some(), self.l1_store);
+        for spec in self.regions {
+            regions
+                .bind(spec)
+                .map_err(|problem| BuildError::Region { name: spec.name, problem })?;
+        }
+        let outbox =
+            self.outbox.unwrap_or_else(|| Box::new(MemoryOutbox::new(settings.outbox_capacity)));
+        let (executor, running) = Executor::start(self.runtime)?;
+        let node = Node::new(self.app, settings, executor, self.codec, link, outbox, regions);
+        let cache = Cache(Arc::new(Handle { node: Arc::new(node) }));
+        match tasks::start(&cache.0.node, running).await {
+            Ok(()) => Ok(cache),
+            Err(refusal) => Err(BuildError::setting(l2_setting, refusal)),
+        }
+    }
+
+    fn check(&self) -> Result<Settings, (&'static str, String)> {
+        let (redis, other) = (self.redis_url.is_some(), self.l2_store.is_some());
+        let blank = |text: &str| text.trim().is_empty();
+        require("builder", !blank(&self.app), "the application's name is empty")?;
+        require("l2_store", !(redis && other), "cannot be combined with `redis`")?;
+        require("redis_username", redis || self.redis_username.is_none(), "needs `redis`")?;
+        require("redis_password", redis || self.redis_password.is_none(), "needs `redis`")?;
+        require("key_prefix", !blank(self.prefix()), "is empty")?;
+        require("channel", !self.channel.as_deref().is_some_and(blank), "is empty")?;
+        self.settings.clone().checked(redis || other)
+    }
+
+    fn prefix(&self) -> &str {
+        self.key_prefix.trim().trim_end_matches(':')
+    }
+
+    fn link(&mut self, settings: &Settings) -> Result<Option<Link>, BuildError> {
+        let mut channel = format!("{}:events:{}", self.prefix(), self.app);
+        if let Some(url) = &self.redis_url {
+            let (username, password) = (&self.redis_username, &self.redis_password);
+            let redis =
+                RedisStore::with_credentials(url, username.as_deref(), password.as_deref())?;
+            // Messages cross database numbers, which people use to keep deployments apart.
+            if redis.database() != 0 {
+                channel = format!("{channel}:{}", redis.database());
+            }
+            self.l2_store = Some(Box::new(redis));
+        }
+        let channel = self.channel.as_deref().map_or(&*channel, str::trim);
+        Ok(self.l2_store.take().map(|store| Link::new(store, self.prefix(), channel, settings)))
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut builder = f.debug_struct("Builder");
+        builder.field("application", &self.app).field("settings", &self.settings);
+        builder.finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,67 @@
+//! Time on one node.
+
+use std::{
+    ops::Add,
+    time::{Duration, Instant},
+};
+use tokio::runtime::Handle;
+
+/// Longer spans are cut to this, so that `Duration::MAX` can mean "for good" and overflows nothing.
+pub(crate) const LONGEST: Duration = Duration::from_hours(10 * 365 * 24);
+
+/// Nanoseconds since the node started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Moment(pub u64);
+
+impl Moment {
+    pub const NEVER: Self = Self(u64::MAX);
+
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+impl Add<Duration> for Moment {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, span: Duration) -> Self {
+        Self(self.0.saturating_add(nanos(span)))
+    }
+}
+
+pub(crate) enum Clock {
+    /// The system's, whatever a caller's runtime makes of time.
+    System(Instant),
+    /// A runtime's, which a test can pause.
+    Runtime(Handle, tokio::time::Instant),
+}
+
+impl Clock {
+    pub fn of(runtime: Handle) -> Self {
+        let origin = now_on(&runtime);
+        Self::Runtime(runtime, origin)
+    }
+
+    #[inline]
+    pub fn now(&self) -> Moment {
+        Moment(nanos(match self {
+            Self::System(origin) => origin.elapsed(),
+            Self::Runtime(runtime, origin) => now_on(runtime).duration_since(*origin),
+        }))
+    }
+}
+
+fn now_on(runtime: &Handle) -> tokio::time::Instant {
+    let _entered = runtime.enter();
+    tokio::time::Instant::now()
+}
+
+#[inline]
+pub(crate) fn nanos(span: Duration) -> u64 {
+    span.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+pub(crate) fn millis(span: Duration) -> u64 {
+    nanos(span.min(LONGEST)) / 1_000_000
+}

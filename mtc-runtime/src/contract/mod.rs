@@ -1,0 +1,16 @@
+//! Tests for your own implementation of one of the four traits, with the `contract` feature. The
+//! implementations in this crate pass the same ones.
+//!
+//! Each function panics at the first breach. The async ones need a Tokio runtime with timers.
+
+mod codec;
+mod l1;
+mod l2;
+mod outbox;
+mod table;
+
+pub use codec::codec;
+pub use l1::l1_store;
+pub use l2::l2_store;
+pub use outbox::outbox;
+pub use table::l2_store_follows_the_table;

@@ -1,0 +1,130 @@
+use bytes::Bytes;
+use fastrand::Rng;
+use std::{collections::HashSet, time::Duration};
+
+use crate::{
+    l2::{self, Command, CommandKind, L2Store},
+    protocol::{Answer, Change, Op, State, Token},
+};
+
+const KEYS: usize = 50;
+const ROUNDS: usize = 60;
+
+/// Feeds a connected store random operations, with versions from the whole `i64` range, and checks
+/// each reply and the record after it against the transition table.
+///
+/// # Panics
+///
+/// If they differ. The message gives the seed.
+pub async fn l2_store_follows_the_table(store: &impl L2Store, seed: u64) {
+    let mut random = Rng::with_seed(seed);
+    let mut keys: Vec<_> = (0..KEYS).map(|number| Key::new(seed, number, &mut random)).collect();
+    let mut reached = HashSet::new();
+    for _ in 0..ROUNDS {
+        let commands: Vec<_> = keys.iter().flat_map(|key| key.next(&mut random)).collect();
+        let replies = store.execute(&commands).await.expect("execute");
+        assert_eq!(replies.len(), commands.len(), "seed {seed}: replies are missing");
+        for (index, (command, reply)) in commands.iter().zip(replies).enumerate() {
+            let stored = &mut keys[index / 2].stored;
+            let (change, expected) = command.apply(stored.clone(), reply.now);
+            assert_eq!(
+                (reply.granted, &reply.record),
+                (expected.granted, &expected.record),
+                "seed {seed}: {:?} on {stored:?} at {}",
+                command.op,
+                reply.now
+            );
+            reached.insert((
+                command.kind() == CommandKind::Fill && reply.granted,
+                reply.record.state as u8,
+            ));
+            match change {
+                l2::Change::Keep => {}
+                l2::Change::Set { bytes, .. } => *stored = Some(bytes),
+                l2::Change::Remove => *stored = None,
+            }
+        }
+        // Lets the short leases, floors and TTLs lapse between rounds.
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+    for filled in [State::Value, State::Tombstone, State::Missing] {
+        assert!(
+            reached.contains(&(true, filled as u8)),
+            "seed {seed}: no load stored a {filled:?}"
+        );
+    }
+}
+
+struct Key {
+    name: String,
+    is_generation: bool,
+    /// Most versions are near this one, so that they collide.
+    around: i64,
+    stored: Option<Bytes>,
+}
+
+impl Key {
+    fn new(seed: u64, number: usize, random: &mut Rng) -> Self {
+        let edges = [0, i64::MIN, i64::MAX, 1 << 31, 1 << 32, -1 << 32, 1 << 53, -1 << 53];
+        let around = edges.get(number % 10).copied().unwrap_or_else(|| random.i64(..));
+        let name = format!("mtc:contract:{seed}:{number}");
+        Self { name, is_generation: number < 3, around, stored: None }
+    }
+
+    /// A random operation, and one that shows what it left.
+    fn next(&self, random: &mut Rng) -> [Command; 2] {
+        let ops = if self.is_generation {
+            let (fresh, keep_for, settle) = (token(random), span(random).max(1), span(random));
+            let keep = Op::Generation { fresh, keep_for };
+            [
+                if random.bool() { keep.clone() } else { Op::Rotate { fresh, keep_for, settle } },
+                keep,
+            ]
+        } else {
+            let (lease, lease_for) = (token(random), if random.bool() { span(random) } else { 0 });
+            let show =
+                Op::Read { lease, lease_for, generation: Token::NONE, unusable: Token::NONE };
+            [self.op(random), show]
+        };
+        ops.map(|op| Command { key: self.name.clone(), op, message: None })
+    }
+
+    fn op(&self, random: &mut Rng) -> Op {
+        let (lease, lease_for, settle) = (token(random), span(random), span(random));
+        let answer = Answer {
+            version: self.version(random),
+            ttl: span(random),
+            serial: token(random),
+            generation: token(random),
+            body: Bytes::from_static([&b""[..], b"\0\xff"][random.usize(..2)]),
+        };
+        let change = match random.u8(..12) {
+            0..2 => {
+                let (generation, unusable) = (Token(random.u64(..3)), Token(random.u64(..3)));
+                return Op::Read { lease, lease_for, generation, unusable };
+            }
+            2 => return Op::Renew { lease, lease_for },
+            3..8 => return Op::Fill { lease, found: random.bool(), answer, settle },
+            8..10 => Change::Put(answer),
+            10 => Change::Delete(answer),
+            _ => Change::Invalidate { floor: answer.version },
+        };
+        Op::Write { change, fence_for: span(random).min(20), settle: settle.clamp(1, 20) }
+    }
+
+    fn version(&self, random: &mut Rng) -> Option<i64> {
+        match random.u8(..10) {
+            0 => None,
+            1 => Some(random.i64(..)),
+            _ => Some(self.around.saturating_add(random.i64(-2..=2))),
+        }
+    }
+}
+
+fn token(random: &mut Rng) -> Token {
+    Token(random.u64(1..3))
+}
+
+fn span(random: &mut Rng) -> u64 {
+    [0, 2, 5, 15, 40][random.usize(..5)]
+}

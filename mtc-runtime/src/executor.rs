@@ -1,0 +1,116 @@
+//! Where the cache's I/O and timers run.
+//!
+//! By default that is a thread of its own. Callers only ever wait on channels, so they need no
+//! runtime, may each have their own, and cannot stall the cache by blocking theirs.
+
+use futures_util::future::{Either, select};
+use std::{
+    io,
+    pin::pin,
+    time::{Duration, Instant},
+};
+use tokio::{
+    runtime::{Builder, Handle},
+    task::JoinHandle,
+};
+use tokio_util::{
+    sync::{CancellationToken, DropGuard},
+    task::{AbortOnDropHandle, TaskTracker},
+};
+
+use crate::clock::{Clock, Moment};
+
+/// Waits for one of this crate's futures in code that is not async.
+///
+/// It works with or without a Tokio runtime around. Attributes on non-async methods do not need it.
+///
+/// ```
+/// use mtc_runtime::{Cache, block_on};
+///
+/// let cache = block_on(Cache::builder("cli").install())?;
+/// block_on(cache.shutdown());
+/// # Ok::<(), mtc_runtime::BuildError>(())
+/// ```
+pub fn block_on<F: Future>(future: F) -> F::Output {
+    // On a worker thread, Tokio's fairness would leave the wake-up to the very thread that waits.
+    pollster::block_on(tokio::task::coop::unconstrained(future))
+}
+
+pub(crate) struct Executor {
+    runtime: Handle,
+    clock: Clock,
+    tasks: TaskTracker,
+    /// Ends every task.
+    closing: CancellationToken,
+    /// Cancelled once no task or thread is left.
+    gone: CancellationToken,
+}
+
+impl Executor {
+    /// The executor lasts until the guard is dropped.
+    pub fn start(runtime: Option<Handle>) -> io::Result<(Self, DropGuard)> {
+        let (done, gone) = (CancellationToken::new(), CancellationToken::new());
+        let (until_done, leaving) = (done.clone().cancelled_owned(), gone.clone().drop_guard());
+        let (runtime, clock) = if let Some(runtime) = runtime {
+            runtime.spawn(async move {
+                until_done.await;
+                drop(leaving);
+            });
+            (runtime.clone(), Clock::of(runtime))
+        } else {
+            let own = Builder::new_current_thread().enable_all().build()?;
+            let runtime = own.handle().clone();
+            std::thread::Builder::new().name("mtc".into()).spawn(move || {
+                own.block_on(until_done);
+                // A name lookup cannot be cancelled, and is not worth waiting for.
+                own.shutdown_background();
+                drop(leaving);
+            })?;
+            (runtime, Clock::System(Instant::now()))
+        };
+        let (tasks, closing) = (TaskTracker::new(), CancellationToken::new());
+        Ok((Self { runtime, clock, tasks, closing, gone }, done.drop_guard()))
+    }
+
+    #[inline]
+    pub fn now(&self) -> Moment {
+        self.clock.now()
+    }
+
+    /// Runs the one task that outlives [`close`](Self::close).
+    pub fn spawn_main(&self, main: impl Future<Output = ()> + Send + 'static) {
+        self.runtime.spawn(main);
+    }
+
+    /// Starts `task` at once. It runs to its end whatever becomes of the handle.
+    pub fn spawn<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<Option<T>> {
+        self.tasks.spawn_on(self.closing.clone().run_until_cancelled_owned(task), &self.runtime)
+    }
+
+    /// Ends early if the executor closes.
+    pub async fn sleep(&self, span: Duration) {
+        let timer = self.spawn(async move { tokio::time::sleep(span).await });
+        let _ = AbortOnDropHandle::new(timer).await;
+    }
+
+    /// `None` if the time ran out, or the executor closed.
+    pub async fn within<F: Future>(&self, limit: Duration, future: F) -> Option<F::Output> {
+        match select(pin!(future), pin!(self.sleep(limit))).await {
+            Either::Left((output, _)) => Some(output),
+            Either::Right(_) => None,
+        }
+    }
+
+    pub async fn close(&self) {
+        self.closing.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    pub async fn gone(&self) {
+        self.gone.cancelled().await;
+    }
+}

@@ -1,0 +1,45 @@
+//! What L1 holds.
+
+use std::{any::Any, fmt, sync::Arc};
+
+use super::Ticket;
+use crate::{clock::Moment, protocol::State};
+
+/// A cached answer, as an [`L1Store`](super::L1Store) sees it. Clones are cheap.
+#[derive(Clone)]
+pub struct L1Entry(pub(crate) Arc<Held>);
+
+pub(crate) struct Held {
+    pub claim: Claim,
+    pub expires: Moment,
+    pub state: State,
+    pub version: Option<i64>,
+    pub row: SharedRow,
+}
+
+/// A key with its value, or with the news that it has none.
+pub(crate) struct Row<K, V> {
+    pub key: K,
+    pub value: Option<V>,
+}
+
+/// A [`Row`] of its region's types.
+pub(crate) type SharedRow = Arc<dyn Any + Send + Sync>;
+
+/// Taken before L2 or the database is asked, and kept with the answer. The answer is good only
+/// while its claim stands, so there is no moment between checking for a write and filling L1.
+#[derive(Clone)]
+pub(crate) struct Claim {
+    /// Revoked by a write of the key.
+    pub ticket: Arc<Ticket>,
+    /// Ended by a clear or a resync.
+    pub era: u64,
+    /// The answer reflects every write that had reached L2 by then.
+    pub began: Moment,
+}
+
+impl fmt::Debug for L1Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("L1Entry").finish_non_exhaustive()
+    }
+}

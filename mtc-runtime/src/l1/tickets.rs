@@ -1,0 +1,96 @@
+//! How a write reaches everything on this node that depends on its key.
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use std::sync::{
+    Arc, OnceLock, Weak,
+    atomic::{
+        AtomicBool,
+        Ordering::{Acquire, Release},
+    },
+};
+
+use crate::protocol::Id;
+
+type Registry = Mutex<HashMap<u64, Weak<Ticket>>>;
+
+/// The tickets that entries and calls in flight hold now. Each leaves with its last holder.
+///
+/// Dropping a ticket takes the lock, so none may be dropped under it.
+#[derive(Default)]
+pub(crate) struct Tickets(Arc<Registry>);
+
+/// Stands for "no write of this key has been heard of since".
+pub(crate) struct Ticket {
+    revoked: AtomicBool,
+    /// Where L1 holds the entry, once there is one.
+    pub slot: OnceLock<u64>,
+    short_id: u64,
+    registry: Arc<Registry>,
+}
+
+impl Tickets {
+    pub fn take(&self, id: Id) -> Arc<Ticket> {
+        let mut registry = self.0.lock();
+        let current = registry.entry(id.short()).or_default();
+        current.upgrade().unwrap_or_else(|| self.issue(id, current))
+    }
+
+    /// Revokes the key's ticket and gives it back, if anything held one.
+    pub fn revoke(&self, id: Id) -> Option<Arc<Ticket>> {
+        let mut registry = self.0.lock();
+        let ticket = registry.remove(&id.short())?.upgrade()?;
+        ticket.revoked.store(true, Release);
+        Some(ticket)
+    }
+
+    /// Revokes `held` and issues its successor, unless another write has revoked it first.
+    pub fn succeed(&self, id: Id, held: &Ticket) -> Option<Arc<Ticket>> {
+        let mut registry = self.0.lock();
+        let first = !held.revoked.swap(true, Release);
+        first.then(|| self.issue(id, registry.entry(id.short()).or_default()))
+    }
+
+    fn issue(&self, id: Id, place: &mut Weak<Ticket>) -> Arc<Ticket> {
+        let ticket = Arc::new(Ticket {
+            revoked: AtomicBool::new(false),
+            slot: OnceLock::new(),
+            short_id: id.short(),
+            registry: Arc::clone(&self.0),
+        });
+        *place = Arc::downgrade(&ticket);
+        ticket
+    }
+}
+
+impl Ticket {
+    pub fn stands(&self) -> bool {
+        !self.revoked.load(Acquire)
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        let mut registry = self.registry.lock();
+        if registry.get(&self.short_id).is_some_and(|current| current.strong_count() == 0) {
+            registry.remove(&self.short_id);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ticket_leaves_with_its_last_holder_and_spares_its_successor() {
+        let (tickets, id) = (Tickets::default(), Id::key("a", "r", b"k"));
+        let first = tickets.take(id);
+        let second = tickets.succeed(id, &first).unwrap();
+        assert!(!first.stands() && tickets.succeed(id, &first).is_none());
+        drop(first);
+        assert!(Arc::ptr_eq(&tickets.take(id), &second));
+        drop(second);
+        assert!(tickets.0.lock().is_empty());
+    }
+}

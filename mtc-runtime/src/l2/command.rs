@@ -1,0 +1,124 @@
+//! What passes between the cache and an L2 store.
+
+use bytes::Bytes;
+use std::{fmt, sync::Arc};
+
+use crate::protocol::{self, Op, Record, Step};
+
+/// One atomic step on one key of an [`L2Store`](super::L2Store).
+#[derive(Clone)]
+pub struct Command {
+    pub(crate) key: String,
+    pub(crate) op: Op,
+    pub(crate) message: Option<(Arc<str>, Vec<u8>)>,
+}
+
+/// What a [`Command`] is for, should a store want to measure or route by it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CommandKind {
+    /// Looks an entry up, and takes its lease on a miss.
+    Read,
+    /// Renews or releases a lease.
+    Lease,
+    /// Stores what a load found.
+    Fill,
+    /// Reports a change in the database.
+    Write,
+    /// Looks up the generation that tells valid entries from cleared ones.
+    Generation,
+    /// Shows that the store takes writes and delivers messages.
+    Heartbeat,
+}
+
+/// What a [`Command`] does to its key.
+#[derive(Clone, PartialEq, Eq)]
+pub enum Change {
+    /// The key stays as it is.
+    Keep,
+    /// The key gets new content.
+    Set {
+        /// The content.
+        bytes: Bytes,
+        /// When the store should drop it, on the clock given to [`Command::apply`].
+        expires_at_ms: u64,
+    },
+    /// The key goes.
+    Remove,
+}
+
+/// The answer to a [`Command`].
+#[derive(Clone)]
+pub struct Reply {
+    pub(crate) granted: bool,
+    pub(crate) now: u64,
+    /// Blank unless the operation asks for it.
+    pub(crate) record: Record,
+}
+
+impl Command {
+    /// The key to read and change.
+    #[must_use]
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    /// The channel and the payload to publish, whatever becomes of the key.
+    #[must_use]
+    pub fn message(&self) -> Option<(&str, &[u8])> {
+        self.message.as_ref().map(|(channel, payload)| (&**channel, &**payload))
+    }
+
+    /// What the command is for.
+    #[must_use]
+    pub fn kind(&self) -> CommandKind {
+        match self.op {
+            Op::Read { .. } => CommandKind::Read,
+            Op::Renew { .. } => CommandKind::Lease,
+            Op::Fill { .. } => CommandKind::Fill,
+            Op::Write { .. } | Op::Rotate { .. } => CommandKind::Write,
+            Op::Generation { .. } => CommandKind::Generation,
+            Op::Ping => CommandKind::Heartbeat,
+        }
+    }
+
+    /// Computes the step from the key's content and the store's own clock, which counts
+    /// milliseconds from any start and stays below 2<sup>47</sup>.
+    #[must_use]
+    pub fn apply(&self, stored: Option<Bytes>, now_ms: u64) -> (Change, Reply) {
+        let Step { record, changed, granted } = protocol::step(stored, &self.op, now_ms);
+        let change = match record.kept_until() {
+            _ if !changed => Change::Keep,
+            until if until <= now_ms => Change::Remove,
+            expires_at_ms => Change::Set { bytes: record.encode(), expires_at_ms },
+        };
+        let record = match self.op {
+            Op::Fill { .. } if granted => Record { body: Bytes::new(), ..record },
+            Op::Read { .. } | Op::Generation { .. } | Op::Fill { .. } => record,
+            _ => Record::default(),
+        };
+        (change, Reply { granted, now: now_ms, record })
+    }
+}
+
+impl fmt::Debug for Command {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Command").field("kind", &self.kind()).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Keep => "Keep",
+            Self::Set { .. } => "Set { .. }",
+            Self::Remove => "Remove",
+        })
+    }
+}
+
+impl fmt::Debug for Reply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reply").field("granted", &self.granted).finish_non_exhaustive()
+    }
+}

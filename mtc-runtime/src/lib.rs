@@ -1,0 +1,74 @@
+//! A two-tier cache for Rust services: an in-process cache (L1) over a shared Redis (L2) that stays
+//! right under races, lost messages and outages.
+//!
+//! Declare a [`Region`], put [`cached_read`], [`cache_update`] and [`cache_evict`] on the methods
+//! that read and write its rows, and install a [`Cache`] at start-up.
+//!
+//! ```
+//! use mtc_runtime::{Cache, Region, cache_evict, cached_read};
+//!
+//! static NAMES: Region<i64, String> = Region::new("name");
+//!
+//! #[cached_read(NAMES, key = id)]
+//! async fn name(id: i64) -> Option<String> {
+//!     Some(format!("SELECT name FROM users WHERE id = {id}"))
+//! }
+//!
+//! #[cache_evict(NAMES, key = id)]
+//! async fn rename(id: i64, name: &str) { /* UPDATE users .. */ }
+//!
+//! # mtc_runtime::block_on(async {
+//! // With `.redis("redis://127.0.0.1:6379")`, nodes share entries and invalidations.
+//! let cache = Cache::builder("shop").install().await?;
+//! name(7).await;
+//! name(7).await;
+//! assert_eq!(cache.stats().region("name").loads(), 1);
+//! rename(7, "Ada").await;
+//! name(7).await;
+//! assert_eq!(cache.stats().region("name").loads(), 2);
+//! cache.shutdown().await;
+//! # Ok::<(), mtc_runtime::BuildError>(()) }).unwrap();
+//! ```
+//!
+//! To bring a part of your own, see [`codec`], [`l1`], [`l2`] and [`outbox`].
+
+mod builder;
+mod cache;
+mod call;
+mod clock;
+pub mod codec;
+mod context;
+#[cfg(feature = "contract")]
+pub mod contract;
+mod error;
+mod executor;
+mod key;
+pub mod l1;
+pub mod l2;
+mod node;
+pub mod outbox;
+mod protocol;
+mod region;
+mod settings;
+mod stats;
+mod tasks;
+mod value;
+
+pub use builder::Builder;
+pub use cache::Cache;
+pub use error::BuildError;
+pub use executor::block_on;
+pub use key::{AsKey, Key};
+pub use mtc_macros::{cache_evict, cache_update, cached_read};
+pub use region::Region;
+pub use stats::{RegionStats, Stats};
+pub use value::{Returns, Value};
+
+/// What the attributes expand to. Not part of the API.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::call::{Options, Plan, Write, body, body_blocking, finish, probe, read};
+    pub use crate::call::{key_in, named, region};
+    pub use crate::{Cache, block_on, key::owned_key};
+    pub use std::{boxed::Box, ops::ControlFlow, option::Option};
+}

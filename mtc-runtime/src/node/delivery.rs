@@ -1,0 +1,185 @@
+//! A write's way from the end of its body to L2, the outbox and this node's L1.
+
+use std::{sync::Arc, time::Duration};
+use tokio::task::JoinHandle;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use super::{Link, Node, RegionState, pending::Hold, regions::Generation};
+use crate::{
+    clock::Moment,
+    l1::Held,
+    l2::Command,
+    outbox,
+    protocol::{Change, Op, Target, Token},
+};
+
+/// A generation that has not been confirmed for this long is asked for along with a write.
+const GENERATION_CHECK: Duration = Duration::from_secs(1);
+
+/// A committed write, as the cache is to hear of it.
+pub(crate) struct Intent {
+    pub region: Arc<RegionState>,
+    pub target: Target,
+    pub change: Change,
+    /// What this node's L1 is to hold if the write wins, and in which slot.
+    pub own: Option<(u64, Held)>,
+    /// Keeps shutdown waiting.
+    pub _open: TaskTrackerToken,
+}
+
+impl Node {
+    /// Starts the delivery at once, so that it goes on whatever becomes of the caller.
+    pub fn submit(
+        self: &Arc<Self>,
+        intents: Vec<Intent>,
+        budget: Duration,
+    ) -> Option<JoinHandle<Option<()>>> {
+        self.submit_holding(intents, budget, None)
+    }
+
+    fn submit_holding(
+        self: &Arc<Self>,
+        intents: Vec<Intent>,
+        budget: Duration,
+        hold: Option<Hold>,
+    ) -> Option<JoinHandle<Option<()>>> {
+        if self.link.is_none() {
+            for intent in intents {
+                self.apply_without_l2(intent);
+            }
+            return None;
+        }
+        let node = Arc::clone(self);
+        Some(self.executor.spawn(async move {
+            if let Some(link) = &node.link {
+                node.deliver(link, intents, budget).await;
+            }
+            drop(hold);
+        }))
+    }
+
+    /// A write has failed or was cancelled, and nobody waits: invalidates now, and again once it can
+    /// no longer commit.
+    pub fn doubt(self: &Arc<Self>, region: &Arc<RegionState>, target: Target) {
+        self.doubts.add(target, self.now() + self.settings.settle, self.writes.token());
+        let hold = self.pending.hold(target);
+        if self.link.is_some() {
+            region.forget(target);
+        }
+        let intent = invalidation(Arc::clone(region), target, self.writes.token());
+        self.submit_holding(vec![intent], self.settings.l2_timeout, Some(hold));
+    }
+
+    /// Sends the second invalidations that are due by `moment`.
+    pub async fn resolve_doubts(self: &Arc<Self>, moment: Moment) {
+        let mut due = self.doubts.take_due(moment).into_iter().filter_map(|(target, open)| {
+            Some(invalidation(self.regions.by_id(target.region())?, target, open))
+        });
+        loop {
+            let batch: Vec<_> = due.by_ref().take(self.settings.replay_batch).collect();
+            if batch.is_empty() {
+                return;
+            }
+            if let Some(delivery) = self.submit(batch, self.settings.l2_timeout) {
+                let _ = delivery.await;
+            }
+        }
+    }
+
+    async fn deliver(&self, link: &Link, intents: Vec<Intent>, budget: Duration) {
+        let write =
+            |intent: &Intent| self.write_command(link, intent.target, intent.change.clone());
+        let mut commands: Vec<_> = intents.iter().map(write).collect();
+        let check = self.generation_to_check(&intents);
+        commands.extend(check.iter().map(|(region, _)| self.generation_command(link, region)));
+        let Some(replies) = link.exchange(&commands, budget).await else {
+            return self.defer(intents).await;
+        };
+        if let (Some((region, era)), Some(reply)) = (check, replies.last()) {
+            region.learn(reply, era, self.now());
+        }
+        for ((intent, command), reply) in intents.into_iter().zip(&commands).zip(replies) {
+            self.conclude(intent, command, reply.granted);
+        }
+    }
+
+    /// Redis may have lost the generation, and a node that only writes would never find out.
+    fn generation_to_check(&self, intents: &[Intent]) -> Option<(Arc<RegionState>, u64)> {
+        let old = |known: Generation| known.heard_at + GENERATION_CHECK < self.now();
+        let storing =
+            intents.iter().filter(|intent| !matches!(intent.change, Change::Invalidate { .. }));
+        let region = storing
+            .map(|intent| &intent.region)
+            .find(|region| region.generation().is_some_and(old))?;
+        Some((Arc::clone(region), region.local.era()))
+    }
+
+    /// L2 has had the write. This node's L1 keeps what L2 accepted, and otherwise drops its copy.
+    fn conclude(&self, intent: Intent, command: &Command, granted: bool) {
+        let Intent { region, target, own, .. } = intent;
+        let counters = &region.counters;
+        if granted { &counters.l2_writes_accepted } else { &counters.l2_writes_rejected }.bump();
+        let own = own.filter(|_| granted && !self.pending.covers(target));
+        match (target, own, &command.op) {
+            (Target::Key { key, .. }, Some((slot, held)), _) => {
+                region.count_fill(region.local.replace(key, slot, held));
+            }
+            (_, _, Op::Rotate { fresh, .. }) => self.cleared(&region, *fresh),
+            _ => region.forget(target),
+        }
+    }
+
+    /// Hears of a clear that has just reached L2.
+    pub fn cleared(&self, region: &RegionState, token: Token) {
+        let now = self.now();
+        region.begin_era(Some(Generation {
+            token,
+            heard_at: now,
+            settles_at: now + self.settings.settle,
+        }));
+    }
+
+    /// Each key is pending before it is forgotten, so no read refills L1 from L2 in between.
+    async fn defer(&self, intents: Vec<Intent>) {
+        let _holds: Vec<_> =
+            intents.iter().map(|intent| self.pending.hold(intent.target)).collect();
+        for intent in &intents {
+            intent.region.counters.l2_writes_failed.bump();
+            intent.region.forget(intent.target);
+        }
+        let deadline = outbox::deadline();
+        for Intent { region, target, change, .. } in &intents {
+            let subject = target.to_subject();
+            let saved = outbox::bounded(deadline, self.outbox.save(&subject, change.floor())).await;
+            if self.pending.owe(*target, saved.is_ok()) {
+                region.counters.outbox_saves_ok.bump();
+            } else if region.counters.outbox_saves_failed.add(1) == 0 {
+                let cause =
+                    saved.err().map_or("too many keys wait".into(), |error| error.to_string());
+                tracing::warn!(
+                    region = region.name,
+                    "a write could not be saved for replay, so the region will be cleared: {cause}"
+                );
+            }
+        }
+    }
+
+    fn apply_without_l2(&self, intent: Intent) {
+        let Intent { region, target, own, .. } = intent;
+        let (now, settle) = (self.now(), self.settings.settle);
+        let mut arbiter = region.local.arbiter();
+        match (target, own) {
+            (Target::Key { key, .. }, Some((slot, own)))
+                if arbiter.accepts(key, slot, &own, now, settle) =>
+            {
+                region.count_fill(region.local.replace(key, slot, own));
+            }
+            _ => region.forget(target),
+        }
+        arbiter.written(target, now + settle);
+    }
+}
+
+fn invalidation(region: Arc<RegionState>, target: Target, open: TaskTrackerToken) -> Intent {
+    Intent { region, target, change: Change::Invalidate { floor: None }, own: None, _open: open }
+}

@@ -1,0 +1,35 @@
+//! Writes that failed or were cancelled, and may commit all the same.
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use crate::{clock::Moment, protocol::Target};
+
+/// What to invalidate a second time, and when. Each token keeps shutdown waiting.
+pub(crate) struct Doubts {
+    capacity: usize,
+    due: Mutex<HashMap<Target, (Moment, TaskTrackerToken)>>,
+}
+
+impl Doubts {
+    pub fn new(capacity: usize) -> Self {
+        Self { capacity, due: Mutex::default() }
+    }
+
+    /// A repeated failure puts the earlier one's turn off, having just invalidated the key itself.
+    pub fn add(&self, target: Target, at: Moment, open: TaskTrackerToken) {
+        let mut due = self.due.lock();
+        let fits = due.len() < self.capacity || due.contains_key(&target);
+        if fits {
+            due.insert(target, (at, open));
+        } else {
+            due.insert(Target::Region(target.region()), (at, open));
+        }
+    }
+
+    pub fn take_due(&self, now: Moment) -> Vec<(Target, TaskTrackerToken)> {
+        let mut due = self.due.lock();
+        due.extract_if(|_, (at, _)| *at <= now).map(|(target, (_, open))| (target, open)).collect()
+    }
+}

@@ -1,0 +1,162 @@
+//! One node's state, which its calls and its background tasks share.
+//!
+//! Locks are short, and never held across an await or a round trip. Where they nest, the order is:
+//! the region table, a region's recent writes, the flights, a region's generation or tickets.
+
+mod commands;
+mod delivery;
+mod doubts;
+mod flights;
+mod link;
+mod local;
+mod pending;
+mod pulse;
+mod regions;
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::atomic::{
+        AtomicBool, AtomicU64,
+        Ordering::{Acquire, Relaxed, Release},
+    },
+    time::Duration,
+};
+use tokio::sync::Notify;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+pub(crate) use delivery::Intent;
+pub(crate) use flights::{Boarding, Flight, Lead, Outcome};
+pub(crate) use link::{Link, bounded};
+pub(crate) use local::Local;
+pub(crate) use pulse::Pulse;
+pub(crate) use regions::{Bound, RegionSpec, RegionState, Regions};
+
+use crate::{
+    Stats,
+    clock::Moment,
+    codec::AnyCodec,
+    executor::Executor,
+    l1::Claim,
+    outbox::Outbox,
+    protocol::{Target, Token},
+    settings::Settings,
+    stats::NodeCounters,
+};
+
+pub(crate) struct Node {
+    pub app: String,
+    /// Tells this node's messages from others'.
+    pub id: Token,
+    pub settings: Settings,
+    pub executor: Executor,
+    pub codec: AnyCodec,
+    pub link: Option<Link>,
+    pub outbox: Box<dyn Outbox>,
+    pub regions: Regions,
+    pub flights: flights::Flights,
+    pub pending: pending::Pending,
+    pub doubts: doubts::Doubts,
+    pub counters: NodeCounters,
+    /// Holds a token for each write, from before its body until it is in L2 or pending.
+    pub writes: TaskTracker,
+    pub replay_now: Notify,
+    pub stopping: CancellationToken,
+    closed: AtomicBool,
+    /// Every message that was published `max_staleness` before this moment has been handled.
+    trusted_until: AtomicU64,
+    random: RandomState,
+    draws: AtomicU64,
+}
+
+impl Node {
+    pub fn new(
+        app: String,
+        settings: Settings,
+        executor: Executor,
+        codec: AnyCodec,
+        link: Option<Link>,
+        outbox: Box<dyn Outbox>,
+        regions: Regions,
+    ) -> Self {
+        let random = RandomState::new();
+        Self {
+            app,
+            id: Token(random.hash_one(0_u64)),
+            flights: flights::Flights::default(),
+            pending: pending::Pending::new(settings.outbox_capacity),
+            doubts: doubts::Doubts::new(settings.outbox_capacity),
+            counters: NodeCounters::default(),
+            writes: TaskTracker::new(),
+            replay_now: Notify::new(),
+            stopping: CancellationToken::new(),
+            closed: AtomicBool::new(false),
+            trusted_until: AtomicU64::new(if link.is_some() { 0 } else { Moment::NEVER.0 }),
+            draws: AtomicU64::new(1),
+            random,
+            settings,
+            executor,
+            codec,
+            link,
+            outbox,
+            regions,
+        }
+    }
+
+    #[inline]
+    pub fn now(&self) -> Moment {
+        self.executor.now()
+    }
+
+    /// The hasher's keys come from the system, so nodes that start alike still draw apart.
+    pub fn token(&self) -> Token {
+        Token(self.random.hash_one(self.draws.fetch_add(1, Relaxed)).max(1))
+    }
+
+    /// A value's TTL, shortened at random to spread the ends of entries that are stored together.
+    pub fn value_ttl(&self, region: &RegionState, ttl: Option<Duration>) -> Duration {
+        let ttl = ttl.unwrap_or(region.settings.ttl);
+        let draw = f64::from(u32::try_from(self.token().0 >> 32).unwrap_or_default());
+        ttl.saturating_sub(ttl.mul_f64(region.settings.ttl_jitter * draw / f64::from(u32::MAX)))
+    }
+
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Relaxed)
+    }
+
+    pub fn close(&self) {
+        self.closed.store(true, Relaxed);
+    }
+
+    /// Whether a read that starts `now` may use the answer behind `claim`.
+    #[inline]
+    pub fn trusts(&self, region: &RegionState, claim: &Claim, now: Moment) -> bool {
+        // Trust is read first: the messages that it vouches for have then revoked their claims.
+        let heard = now.0 < self.trusted_until.load(Acquire);
+        (heard || now < claim.began + self.settings.max_staleness) && region.local.stands(claim)
+    }
+
+    /// A heartbeat has come back, and so has every message that was published before it.
+    pub fn heard_heartbeat(&self, sent_at: Moment) {
+        let until = sent_at.min(self.now()) + self.settings.max_staleness;
+        self.trusted_until.fetch_max(until.0, Release);
+    }
+
+    /// Voids what this node holds of `target`, in L1 and in flight.
+    pub fn forget(&self, target: Target) {
+        if let Some(region) = self.regions.by_id(target.region()) {
+            region.forget(target);
+        }
+    }
+
+    pub fn stats(&self) -> Stats {
+        let depths = self.pending.depths();
+        let regions = self.regions.all().into_iter().map(|region| {
+            let mut stats = region.stats();
+            stats.outbox_depth = depths.get(&region.id).copied().unwrap_or(0);
+            (region.name, stats)
+        });
+        let l2_up = !self.is_closed() && self.link.as_ref().is_some_and(Link::is_up);
+        Stats { l2_up, regions: regions.collect(), ..self.counters.snapshot() }
+    }
+}

@@ -1,0 +1,102 @@
+//! The writes of this node that L2 may not have seen. Reads take nothing from L2 for their keys.
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use std::sync::Arc;
+
+use crate::protocol::{Id, Target};
+
+pub(crate) struct Pending {
+    capacity: usize,
+    marks: Arc<Mutex<Marks>>,
+}
+
+#[derive(Default)]
+struct Marks {
+    /// On their way to L2 or to the outbox, with how many of each.
+    held: HashMap<Target, usize>,
+    /// In the outbox, with the number of the latest save.
+    saved: HashMap<Target, u64>,
+    /// Regions with writes that the outbox did not take, with the number of the latest.
+    overflowed: HashMap<Id, u64>,
+    last: u64,
+}
+
+pub(crate) struct Hold {
+    marks: Arc<Mutex<Marks>>,
+    target: Target,
+}
+
+impl Pending {
+    pub fn new(capacity: usize) -> Self {
+        Self { capacity, marks: Arc::default() }
+    }
+
+    pub fn covers(&self, target: Target) -> bool {
+        let marks = self.marks.lock();
+        let marked = |target| marks.held.contains_key(&target) || marks.saved.contains_key(&target);
+        marked(target)
+            || marked(Target::Region(target.region()))
+            || marks.overflowed.contains_key(&target.region())
+    }
+
+    pub fn hold(&self, target: Target) -> Hold {
+        *self.marks.lock().held.entry(target).or_default() += 1;
+        Hold { marks: Arc::clone(&self.marks), target }
+    }
+
+    /// Marks a write once its save has ended. Tells whether the key alone could be marked.
+    pub fn owe(&self, target: Target, saved: bool) -> bool {
+        let marks = &mut *self.marks.lock();
+        marks.last += 1;
+        let fits =
+            saved && (marks.saved.len() < self.capacity || marks.saved.contains_key(&target));
+        if fits {
+            marks.saved.insert(target, marks.last);
+        } else {
+            marks.overflowed.insert(target.region(), marks.last);
+        }
+        fits
+    }
+
+    /// The number of the latest mark, and the regions that have to be cleared.
+    pub fn owed(&self) -> (u64, Vec<Id>) {
+        let marks = self.marks.lock();
+        (marks.last, marks.overflowed.keys().copied().collect())
+    }
+
+    /// The regions that were owed up to that number have been cleared.
+    pub fn settle_overflowed(&self, up_to: u64) {
+        self.marks.lock().overflowed.retain(|_, number| *number > up_to);
+    }
+
+    /// The saves up to that number have been replayed.
+    pub fn settle_saved(&self, up_to: u64) {
+        self.marks.lock().saved.retain(|_, number| *number > up_to);
+    }
+
+    pub fn len(&self) -> usize {
+        let marks = self.marks.lock();
+        marks.saved.len() + marks.overflowed.len()
+    }
+
+    pub fn depths(&self) -> HashMap<Id, u64> {
+        let marks = self.marks.lock();
+        let regions = marks.saved.keys().map(|target| target.region());
+        let mut depths = HashMap::default();
+        for region in regions.chain(marks.overflowed.keys().copied()) {
+            *depths.entry(region).or_default() += 1;
+        }
+        depths
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let held = &mut self.marks.lock().held;
+        match held.get_mut(&self.target) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => drop(held.remove(&self.target)),
+        }
+    }
+}

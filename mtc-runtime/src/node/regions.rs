@@ -1,0 +1,229 @@
+//! What a node keeps for each region, and how a `static` finds it.
+
+use arc_swap::ArcSwap;
+use foldhash::HashMap;
+use parking_lot::{Mutex, RwLock};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use super::Local;
+use crate::{
+    RegionStats,
+    clock::{Moment, nanos},
+    l1::{L1Factory, L1Limits},
+    l2::Reply,
+    protocol::{Id, Target, Token},
+    settings::{Overrides, RegionSettings},
+    stats::{Counter, RegionCounters},
+};
+
+/// The part of a region's declaration that does not depend on its types.
+pub(crate) struct RegionSpec {
+    pub name: &'static str,
+    pub overrides: Overrides,
+    /// This declaration's place in every cache's table; 0 until its first use.
+    index: AtomicUsize,
+}
+
+impl RegionSpec {
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, overrides: Overrides::NONE, index: AtomicUsize::new(0) }
+    }
+
+    fn assigned_index(&self) -> usize {
+        static NEXT: Mutex<usize> = Mutex::new(1);
+        let mut next = NEXT.lock();
+        if self.index.load(Relaxed) == 0 {
+            self.index.store(*next, Relaxed);
+            *next += 1;
+        }
+        self.index.load(Relaxed)
+    }
+}
+
+/// A declaration, as one node knows it.
+#[derive(Clone)]
+pub(crate) struct Bound {
+    pub state: Arc<RegionState>,
+    /// False for a declaration that cannot work. Its reads bypass the cache, and its writes
+    /// invalidate, for the sake of whoever else uses the name.
+    pub enabled: bool,
+}
+
+pub(crate) struct Regions {
+    app: String,
+    defaults: RegionSettings,
+    has_l2: bool,
+    l1_store: L1Factory,
+    by_index: ArcSwap<Vec<Option<Bound>>>,
+    by_id: RwLock<HashMap<Id, Arc<RegionState>>>,
+}
+
+impl Regions {
+    pub fn new(app: &str, defaults: RegionSettings, has_l2: bool, l1_store: L1Factory) -> Self {
+        let (by_index, by_id) = Default::default();
+        Self { app: app.to_owned(), defaults, has_l2, l1_store, by_index, by_id }
+    }
+
+    #[inline]
+    pub fn with<T>(&self, spec: &RegionSpec, call: impl FnOnce(&Bound) -> T) -> T {
+        match self.by_index.load().get(spec.index.load(Relaxed)) {
+            Some(Some(bound)) => call(bound),
+            _ => call(&self.first_use(spec)),
+        }
+    }
+
+    /// Binds a declaration at start-up, and tells what is wrong with it.
+    pub fn bind(&self, spec: &RegionSpec) -> Result<(), String> {
+        self.enter(spec).1.map_or(Ok(()), Err)
+    }
+
+    #[cold]
+    fn first_use(&self, spec: &RegionSpec) -> Bound {
+        let (bound, problem) = self.enter(spec);
+        if let Some(problem) = problem {
+            tracing::error!(region = spec.name, "this region's reads bypass the cache: {problem}");
+        }
+        bound
+    }
+
+    /// Only the first call for a declaration gives its problem.
+    fn enter(&self, spec: &RegionSpec) -> (Bound, Option<String>) {
+        let index = spec.assigned_index();
+        let mut by_id = self.by_id.write();
+        let mut by_index = Vec::clone(&self.by_index.load());
+        if let Some(Some(bound)) = by_index.get(index) {
+            return (bound.clone(), None);
+        }
+        let id = Id::region(&self.app, spec.name);
+        let settings = spec.overrides.over(&self.defaults).checked(self.has_l2);
+        let problem = if by_id.contains_key(&id) {
+            Some("another region has the same name; rename one of them".to_owned())
+        } else if spec.name.trim().is_empty() {
+            Some("its name is empty".to_owned())
+        } else {
+            settings.as_ref().err().map(|(name, problem)| format!("`{name}` {problem}"))
+        };
+        let state = by_id
+            .entry(id)
+            .or_insert_with(|| self.create(spec.name, id, settings.unwrap_or(self.defaults)));
+        let bound = Bound { state: Arc::clone(state), enabled: problem.is_none() };
+        by_index.resize(by_index.len().max(index + 1), None);
+        by_index[index] = Some(bound.clone());
+        self.by_index.store(Arc::new(by_index));
+        (bound, problem)
+    }
+
+    fn create(&self, name: &'static str, id: Id, settings: RegionSettings) -> Arc<RegionState> {
+        let RegionSettings { l1_capacity: capacity, l1_ttl: ttl, l1_idle_ttl: idle_ttl, .. } =
+            settings;
+        let store =
+            (!settings.l2_only).then(|| (self.l1_store)(&L1Limits { capacity, ttl, idle_ttl }));
+        Arc::new(RegionState {
+            name,
+            id,
+            settings,
+            local: Local::new(store),
+            counters: RegionCounters::default(),
+            load_nanos: Counter::default(),
+            generation: Mutex::new(None),
+        })
+    }
+
+    pub fn by_id(&self, id: Id) -> Option<Arc<RegionState>> {
+        self.by_id.read().get(&id).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<RegionState>> {
+        self.by_id.read().values().cloned().collect()
+    }
+}
+
+pub(crate) struct RegionState {
+    pub name: &'static str,
+    pub id: Id,
+    pub settings: RegionSettings,
+    pub local: Local,
+    pub counters: RegionCounters,
+    load_nanos: Counter,
+    generation: Mutex<Option<Generation>>,
+}
+
+/// The region's generation in L2 when this node last heard. An outdated one is safe to stamp an
+/// answer with: it makes the answer a miss.
+#[derive(Clone, Copy)]
+pub(crate) struct Generation {
+    pub token: Token,
+    pub heard_at: Moment,
+    /// From then on, the clear that began it is more than `settle` ago.
+    pub settles_at: Moment,
+}
+
+impl RegionState {
+    pub fn generation(&self) -> Option<Generation> {
+        *self.generation.lock()
+    }
+
+    /// Takes the generation from a reply to a request that was made in `era`.
+    pub fn learn(&self, reply: &Reply, era: u64, now: Moment) -> Generation {
+        let unsettled = Duration::from_millis(reply.record.settles_at.saturating_sub(reply.now));
+        let heard = Generation {
+            token: reply.record.generation,
+            heard_at: now,
+            settles_at: now + unsettled,
+        };
+        let mut known = self.generation.lock();
+        if era == self.local.era() {
+            *known = Some(heard);
+        }
+        heard
+    }
+
+    /// Voids the whole region on this node. Whoever sees the new era sees the new generation.
+    pub fn begin_era(&self, generation: Option<Generation>) {
+        {
+            let mut known = self.generation.lock();
+            *known = generation;
+            self.local.end_era();
+        }
+        self.local.sweep();
+    }
+
+    pub fn forget(&self, target: Target) {
+        match target {
+            Target::Region(_) => self.begin_era(None),
+            Target::Key { key, .. } if self.local.revoke(key) => {
+                self.counters.l1_invalidations_applied.bump();
+            }
+            Target::Key { .. } => self.counters.l1_invalidations_skipped.bump(),
+        }
+    }
+
+    pub fn count_fill(&self, filled: bool) {
+        if filled {
+            self.counters.l1_fills_applied.bump();
+        } else if self.local.has_store() {
+            self.counters.l1_fills_skipped.bump();
+        }
+    }
+
+    pub fn count_load(&self, outcome: &Counter, took: Duration) {
+        outcome.bump();
+        self.load_nanos.add(nanos(took));
+    }
+
+    pub fn stats(&self) -> RegionStats {
+        let usage = self.local.usage();
+        RegionStats {
+            l1_size: usage.entries,
+            l1_evictions: usage.evictions,
+            load_time: Duration::from_nanos(self.load_nanos.get()),
+            ..self.counters.snapshot()
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! What a node can ask of one key in L2. Spans of time are in milliseconds.
+
+use bytes::Bytes;
+
+use super::Token;
+
+#[derive(Clone)]
+#[cfg_attr(feature = "contract", derive(Debug))]
+pub(crate) enum Op {
+    /// Returns the record, and takes its lease if that is free and the caller will have to load.
+    Read {
+        lease: Token,
+        lease_for: u64,
+        /// The generation that the caller expects; an answer of another is no use to it.
+        generation: Token,
+        /// The serial of an answer that the caller has seen and cannot use.
+        unusable: Token,
+    },
+    /// Extends a lease that still stands. An extension of zero releases it.
+    Renew { lease: Token, lease_for: u64 },
+    /// Stores what a load found, if its lease still stands.
+    Fill { lease: Token, found: bool, answer: Answer, settle: u64 },
+    /// Reports a change in the database.
+    Write { change: Change, fence_for: u64, settle: u64 },
+    /// Returns a generation that lasts for `keep_for` at least; `fresh` if there was none.
+    Generation { fresh: Token, keep_for: u64 },
+    /// Replaces a generation, which voids every answer stamped with it.
+    Rotate { fresh: Token, keep_for: u64, settle: u64 },
+    /// Changes nothing, but fails wherever a write would for want of rights or of a primary.
+    Ping,
+}
+
+#[derive(Clone)]
+#[cfg_attr(feature = "contract", derive(Debug))]
+pub(crate) enum Change {
+    Put(Answer),
+    Delete(Answer),
+    Invalidate { floor: Option<i64> },
+}
+
+/// A value or an absence, ready to be stored.
+#[derive(Clone)]
+#[cfg_attr(feature = "contract", derive(Debug))]
+pub(crate) struct Answer {
+    pub version: Option<i64>,
+    pub ttl: u64,
+    pub serial: Token,
+    /// The region's generation from before the database was asked.
+    pub generation: Token,
+    pub body: Bytes,
+}
+
+impl Change {
+    /// The lowest version that a load can find once it has seen this change.
+    pub fn floor(&self) -> Option<i64> {
+        match self {
+            Self::Put(answer) => answer.version,
+            Self::Delete(answer) => answer.version.map(|version| version.saturating_add(1)),
+            Self::Invalidate { floor } => *floor,
+        }
+    }
+}

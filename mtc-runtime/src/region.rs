@@ -1,0 +1,173 @@
+//! Regions: their declaration, and the API without attributes.
+
+use std::{
+    fmt,
+    ops::ControlFlow::{Break, Continue},
+    time::Duration,
+};
+
+use crate::{
+    AsKey, Key, Returns, Value,
+    call::{self, Options, Plan, Write},
+    codec::Sealer,
+    key,
+    node::RegionSpec,
+};
+
+/// A named set of entries with one key type and one value type. Declare it as a `static`.
+///
+/// ```
+/// # use std::time::Duration;
+/// # #[derive(Clone, PartialEq, serde::Serialize, serde::Deserialize)]
+/// # struct User { version: i64 }
+/// use mtc_runtime::Region;
+///
+/// static USERS: Region<i64, User> =
+///     Region::new("user").version(|user: &User| user.version).ttl(Duration::from_mins(30));
+/// ```
+///
+/// A region holds no entries itself. Its methods, like the attributes, use the cache of the
+/// enclosing [`scope`](crate::Cache::scope), or else the installed one.
+pub struct Region<K, V> {
+    pub(crate) spec: RegionSpec,
+    pub(crate) version: Option<fn(&V) -> i64>,
+    pub(crate) encode_key: fn(&K) -> Option<Vec<u8>>,
+    pub(crate) sealer: Sealer<V>,
+}
+
+macro_rules! overrides {
+    ($($name:ident($value:ident: $type:ty) = $stored:expr;)*) => {$(
+        #[doc = concat!("Overrides [`Builder::", stringify!($name), "`](crate::Builder::", stringify!($name), ").")]
+        #[must_use]
+        pub const fn $name(mut self, $value: $type) -> Self {
+            self.spec.overrides.$name = Some($stored);
+            self
+        }
+    )*};
+}
+
+impl<K, V> Region<K, V> {
+    /// Declares a region. Its name is part of every key, and unique within an application.
+    #[must_use]
+    pub const fn new(name: &'static str) -> Self
+    where
+        K: Key,
+        V: Value,
+    {
+        Self {
+            spec: RegionSpec::new(name),
+            version: None,
+            encode_key: key::encode,
+            sealer: Sealer::NEW,
+        }
+    }
+
+    /// Tells the row's version, which lets a write store its value where it would otherwise
+    /// invalidate.
+    ///
+    /// The version must grow with every update, and the key must name one row for life: an id, not
+    /// an e-mail address. A timestamp will not do, since it can go backwards.
+    #[must_use]
+    pub const fn version(mut self, version: fn(&V) -> i64) -> Self {
+        self.version = Some(version);
+        self
+    }
+
+    overrides! {
+        ttl(ttl: Duration) = ttl;
+        ttl_jitter(fraction: f64) = fraction;
+        missing_ttl(ttl: Duration) = ttl;
+        tombstone_ttl(ttl: Duration) = ttl;
+        l1_ttl(ttl: Duration) = ttl;
+        l1_idle_ttl(ttl: Duration) = Some(ttl);
+        l1_capacity(entries: u64) = entries;
+        max_value_size(bytes: usize) = bytes;
+        load_wait(wait: Duration) = wait;
+    }
+
+    /// Turns L1 off for this region, so that every read goes to L2.
+    #[must_use]
+    pub const fn l2_only(mut self) -> Self {
+        self.spec.overrides.l2_only = Some(true);
+        self
+    }
+
+    /// The name under which [`Stats`](crate::Stats) lists the region.
+    #[must_use]
+    pub const fn name(&self) -> &'static str {
+        self.spec.name
+    }
+}
+
+impl<K: Key, V: Clone + Send + Sync + 'static> Region<K, V> {
+    /// Answers from the cache, or else from `load`, as [`cached_read`](crate::cached_read) does.
+    pub async fn get_or_load<Via, F>(
+        &'static self,
+        key: impl AsKey<K, Via>,
+        load: impl FnOnce() -> F,
+    ) -> F::Output
+    where
+        F: Future<Output: Returns<V>>,
+    {
+        let miss = match call::read(self, None, &key, Options::new()) {
+            Break(hit) => return hit,
+            Continue(miss) => miss,
+        };
+        let loading = match miss.resolve().await {
+            Break(answer) => return answer,
+            Continue(loading) => loading,
+        };
+        let storing = {
+            let loaded = loading.run(async { load().await }).await;
+            match loading.finish(loaded, |_, _| ()) {
+                Break(unstored) => return unstored,
+                Continue(storing) => storing,
+            }
+        };
+        storing.store().await
+    }
+
+    /// Reports a new row, once it is committed. The same as [`update`](Self::update).
+    pub async fn insert<Via>(&'static self, key: impl AsKey<K, Via>, value: V) {
+        self.update(key, value).await;
+    }
+
+    /// Reports a changed row, once that is committed, as [`cache_update`](crate::cache_update)
+    /// does. In a region without a version, it invalidates.
+    ///
+    /// It also just invalidates for `settle` after a [`clear`](Self::clear), since the cache cannot
+    /// tell whether `value` is from before the clear.
+    pub async fn update<Via>(&'static self, key: impl AsKey<K, Via>, value: V) {
+        let mut write = Write::new(self, Plan::Update { versioned: false });
+        write.key(&key);
+        write.owned_value(value);
+        write.report().await;
+    }
+
+    /// Reports that the row was deleted at `version`, once that is committed. Reads get `None`
+    /// without a load.
+    pub async fn evict<Via>(&'static self, key: impl AsKey<K, Via>, version: i64) {
+        let mut write = Write::new(self, Plan::Delete);
+        write.key(&key);
+        write.options.version(&version);
+        write.report().await;
+    }
+
+    /// Reports that the row changed in some way, once that is committed. The next read loads it.
+    pub async fn invalidate<Via>(&'static self, key: impl AsKey<K, Via>) {
+        let mut write = Write::new(self, Plan::Invalidate);
+        write.key(&key);
+        write.report().await;
+    }
+
+    /// Invalidates every key on every node, with one write to L2 whatever their number.
+    pub async fn clear(&'static self) {
+        Write::new(self, Plan::Clear).report().await;
+    }
+}
+
+impl<K, V> fmt::Debug for Region<K, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region").field("name", &self.spec.name).finish_non_exhaustive()
+    }
+}

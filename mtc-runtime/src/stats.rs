@@ -1,0 +1,165 @@
+//! Counters, and their snapshots.
+
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+#[derive(Default)]
+pub(crate) struct Counter(AtomicU64);
+
+impl Counter {
+    #[inline]
+    pub fn bump(&self) {
+        self.add(1);
+    }
+
+    /// Gives the count from before.
+    #[inline]
+    pub fn add(&self, count: u64) -> u64 {
+        self.0.fetch_add(count, Relaxed)
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// Declares a snapshot, and the live counters behind its first group of fields.
+macro_rules! snapshot {
+    (
+        $(#[$meta:meta])*
+        $Snapshot:ident of $Counters:ident { $($(#[$doc:meta])* $counter:ident,)* }
+        and { $($(#[$other_doc:meta])* $other:ident: $type:ty,)* }
+    ) => {
+        $(#[$meta])*
+        #[derive(Clone, Debug, Default, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct $Snapshot {
+            $($(#[$doc])* pub $counter: u64,)*
+            $($(#[$other_doc])* pub $other: $type,)*
+        }
+
+        #[derive(Default)]
+        pub(crate) struct $Counters {
+            $(pub $counter: Counter,)*
+        }
+
+        impl $Counters {
+            pub fn snapshot(&self) -> $Snapshot {
+                $Snapshot { $($counter: self.$counter.get(),)* ..$Snapshot::default() }
+            }
+        }
+    };
+}
+
+snapshot! {
+    /// What one cache has done since it started. From [`Cache::stats`](crate::Cache::stats).
+    Stats of NodeCounters {
+        /// Writes that other nodes announced.
+        messages_received,
+        /// Payloads on the channel that could not be read.
+        messages_malformed,
+        /// Times that L1 was emptied because messages may have been lost.
+        resyncs,
+        /// Times that the replayer found work.
+        replay_runs,
+        /// Writes that it took up.
+        replay_fetched,
+        /// Rows of an unknown format, which it left for a newer build.
+        replay_skipped,
+        /// Writes that reached L2 on replay.
+        replay_applied,
+        /// Writes whose replay failed and will be tried again.
+        replay_failed,
+    }
+    and {
+        /// Whether there is an L2 and it answered last time.
+        l2_up: bool,
+        /// Each region that has been used, by name.
+        regions: BTreeMap<&'static str, RegionStats>,
+    }
+}
+
+snapshot! {
+    /// What one cache has done for one region since it started.
+    RegionStats of RegionCounters {
+        /// Reads that L1 answered.
+        l1_hits,
+        /// Reads that L1 could not answer.
+        l1_misses,
+        /// Answers put into L1.
+        l1_fills_applied,
+        /// Answers kept out of L1 because a write overtook them or L2 refused them.
+        l1_fills_skipped,
+        /// Writes, from any node, that voided an entry or a call in flight here.
+        l1_invalidations_applied,
+        /// Writes that found nothing here to void.
+        l1_invalidations_skipped,
+        /// Lookups that L2 answered.
+        l2_hits,
+        /// Lookups that L2 had no usable answer for.
+        l2_misses,
+        /// Lookups that failed, or that were not tried because L2 was down.
+        l2_read_failures,
+        /// Loads that L2 stored.
+        l2_stores_accepted,
+        /// Loads that L2 refused: a write came first, or their version was too low.
+        l2_stores_rejected,
+        /// Loads that could not be sent to L2.
+        l2_stores_failed,
+        /// Writes that L2 took as they were.
+        l2_writes_accepted,
+        /// Writes that lost to the entry, or that contradicted it and left a fence.
+        l2_writes_rejected,
+        /// Writes that could not reach L2.
+        l2_writes_failed,
+        /// Loads that found a value.
+        loads_value,
+        /// Loads that found nothing.
+        loads_none,
+        /// Loads that returned an error.
+        loads_error,
+        /// Reads that shared another call's answer.
+        coalesced,
+        /// Reads that ran their body with no lookup: `when` was false, or they ran in another body.
+        bypassed,
+        /// Values that were too large for L2 or did not survive the codec.
+        unstorable_values,
+        /// Calls whose key did not survive serialization.
+        unstorable_keys,
+        /// Clears that a write caused by failing before its key was known.
+        keyless_failures,
+        /// Writes saved for replay.
+        outbox_saves_ok,
+        /// Writes that the outbox could not take, so that the region is cleared instead.
+        outbox_saves_failed,
+    }
+    and {
+        /// Keys that this node has yet to replay; a pending clear counts as one.
+        outbox_depth: u64,
+        /// The entries in L1 now.
+        l1_size: u64,
+        /// Entries that L1 dropped for want of room.
+        l1_evictions: u64,
+        /// The time that all finished loads took.
+        load_time: Duration,
+    }
+}
+
+impl Stats {
+    /// One region's counters; all zero if it has not been used.
+    #[must_use]
+    pub fn region(&self, name: &str) -> RegionStats {
+        self.regions.get(name).cloned().unwrap_or_default()
+    }
+}
+
+impl RegionStats {
+    /// All finished loads.
+    #[must_use]
+    pub fn loads(&self) -> u64 {
+        self.loads_value + self.loads_none + self.loads_error
+    }
+}
