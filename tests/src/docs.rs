@@ -1,0 +1,18 @@
+//! Compiles every Rust sample in the docs.
+
+macro_rules! pages {
+    ($($name:ident: $path:literal,)*) => {$(
+        #[doc = include_str!(concat!("../../", $path))]
+        mod $name {}
+    )*};
+}
+
+pages! {
+    readme: "README.md",
+    attributes: "docs/attributes.md",
+    configuration: "docs/configuration.md",
+    design: "docs/design.md",
+    extending: "docs/extending.md",
+    guarantees: "docs/guarantees.md",
+    guide: "docs/guide.md",
+}

@@ -1,0 +1,172 @@
+//! One node's way to L2, with the faults that a test can put on it.
+
+use mtc_runtime::l2::{Command, CommandKind, L2Error, L2Store, Listener, Reply, Subscription};
+use parking_lot::Mutex;
+use std::{collections::HashSet, sync::Arc, time::Duration};
+use tokio_util::sync::CancellationToken;
+
+use crate::{Gate, Gates};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum At {
+    /// The store has not had the command.
+    Before(CommandKind),
+    /// The store has run it, and the node has not had the reply.
+    After(CommandKind),
+}
+
+/// An [`L2Store`] that passes everything on to another, until it is told otherwise.
+#[derive(Clone)]
+pub struct Faults(Arc<Inner>);
+
+struct Inner {
+    store: Box<dyn L2Store>,
+    gates: Gates<At>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    down: bool,
+    delay: Duration,
+    failing_writes: bool,
+    /// `Some` while messages are held back.
+    held: Option<Vec<(Listener, Vec<u8>)>>,
+    subscription: CancellationToken,
+    round_trips: usize,
+    last_announced: Vec<u8>,
+    heard: HashSet<Vec<u8>>,
+}
+
+impl Faults {
+    pub fn around(store: impl L2Store) -> Self {
+        Self(Arc::new(Inner {
+            store: Box::new(store),
+            gates: Gates::default(),
+            state: Mutex::default(),
+        }))
+    }
+
+    pub fn hold(&self, at: At) -> Gate {
+        self.0.gates.hold(at)
+    }
+
+    /// Cuts the node off from L2, or lets it back.
+    pub fn partition(&self, down: bool) {
+        self.0.state.lock().down = down;
+        if down {
+            self.break_subscription();
+        }
+    }
+
+    /// Every round trip and every connection takes this long.
+    pub fn delay(&self, delay: Duration) {
+        self.0.state.lock().delay = delay;
+    }
+
+    /// Writes and replays fail, as on a full Redis, while the rest works and the breaker stays shut.
+    pub fn fail_writes(&self, failing: bool) {
+        self.0.state.lock().failing_writes = failing;
+    }
+
+    /// Heartbeats too, as on a link that has gone silent.
+    pub fn hold_messages(&self) {
+        self.0.state.lock().held = Some(Vec::new());
+    }
+
+    pub fn release_messages(&self) {
+        let mut state = self.0.state.lock();
+        for (listener, payload) in state.held.take().unwrap() {
+            listener(&payload);
+            state.heard.insert(payload);
+        }
+    }
+
+    /// Loses the messages that are held.
+    pub fn break_subscription(&self) {
+        let mut state = self.0.state.lock();
+        state.held = None;
+        state.subscription.cancel();
+    }
+
+    /// All but heartbeats.
+    pub fn round_trips(&self) -> usize {
+        self.0.state.lock().round_trips
+    }
+
+    pub(crate) fn last_announced(&self) -> Vec<u8> {
+        self.0.state.lock().last_announced.clone()
+    }
+
+    pub(crate) fn has_heard(&self, payload: &[u8]) -> bool {
+        self.0.state.lock().heard.contains(payload)
+    }
+
+    async fn travel(&self) -> Result<(), L2Error> {
+        let delay = self.0.state.lock().delay;
+        if !delay.is_zero() {
+            tokio::time::sleep(delay).await;
+        }
+        if self.0.state.lock().down {
+            Err(L2Error::Unavailable("partitioned".into()))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+#[async_trait::async_trait]
+impl L2Store for Faults {
+    async fn connect(&self) -> Result<(), L2Error> {
+        self.travel().await?;
+        self.0.store.connect().await
+    }
+
+    async fn execute(&self, commands: &[Command]) -> Result<Vec<Reply>, L2Error> {
+        // A generation is asked for along with the command that the round trip is about.
+        let main = commands.iter().find(|command| command.kind() != CommandKind::Generation);
+        let kind = main.map_or(CommandKind::Generation, Command::kind);
+        self.0.state.lock().round_trips += usize::from(kind != CommandKind::Heartbeat);
+        self.0.gates.pass(At::Before(kind)).await;
+        self.travel().await?;
+        if kind == CommandKind::Write {
+            let mut state = self.0.state.lock();
+            if state.failing_writes {
+                return Err(L2Error::Full("writes fail".into()));
+            }
+            state.last_announced = main.and_then(Command::message).unwrap_or_default().1.to_vec();
+        }
+        let replies = self.0.store.execute(commands).await;
+        self.0.gates.pass(At::After(kind)).await;
+        replies
+    }
+
+    async fn subscribe(
+        &self,
+        channels: &[String],
+        listener: Listener,
+    ) -> Result<Subscription, L2Error> {
+        self.travel().await?;
+        let (inner, broken) = (Arc::clone(&self.0), CancellationToken::new());
+        self.0.state.lock().subscription = broken.clone();
+        let lost = broken.clone();
+        let tap = move |payload: &[u8]| {
+            let mut state = inner.state.lock();
+            if lost.is_cancelled() {
+            } else if let Some(held) = &mut state.held {
+                held.push((Arc::clone(&listener), payload.to_vec()));
+            } else {
+                listener(payload);
+                state.heard.insert(payload.to_vec());
+            }
+        };
+        let subscription = self.0.store.subscribe(channels, Arc::new(tap)).await?;
+        Ok(Box::pin(async move {
+            broken.run_until_cancelled(subscription).await;
+        }))
+    }
+
+    async fn disconnect(&self) {
+        self.0.store.disconnect().await;
+    }
+}

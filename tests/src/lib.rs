@@ -1,0 +1,51 @@
+//! The harness: a private Redis, a database that can be held mid-query, an L2 that can be held or
+//! broken, and nodes that put them together.
+
+mod db;
+#[cfg(doctest)]
+mod docs;
+mod faults;
+mod gate;
+mod rig;
+mod server;
+
+pub use db::{Db, DbError, Point, User};
+pub use faults::{At, Faults};
+pub use gate::{Gate, Gates};
+pub use rig::{Mode, Node, Rig, USERS};
+pub use server::Redis;
+
+use std::time::Duration;
+
+/// Longer than anything in a passing test takes.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Waits for something that a background task brings about.
+pub async fn until(what: &str, condition: impl Fn() -> bool) {
+    let waiting = async {
+        while !condition() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    assert!(tokio::time::timeout(PATIENCE, waiting).await.is_ok(), "never happened: {what}");
+}
+
+/// Runs `async fn $test(mode: Mode)` as one test for each of the modes.
+#[macro_export]
+macro_rules! in_modes {
+    ($(#[$attribute:meta])* $test:ident: $($mode:ident),+) => {
+        $crate::in_modes!(@each [$(#[$attribute])*] $test [] $($mode)+);
+    };
+    (@each [$($attributes:tt)*] $test:ident [$($done:tt)*] $mode:ident $($rest:ident)*) => {
+        $crate::in_modes!(@each [$($attributes)*] $test [
+            $($done)*
+            $($attributes)*
+            async fn $mode() {
+                super::$test($crate::Mode::named(stringify!($mode))).await;
+            }
+        ] $($rest)*);
+    };
+    (@each $attributes:tt $test:ident [$($done:tt)*]) => {
+        mod $test { $($done)* }
+    };
+}

@@ -1,0 +1,10 @@
+use mtc_runtime::cached_read;
+use mtc_ui_tests::User;
+
+#[cached_read(USERS, key = id)]
+#[cached_read(OTHERS, key = id)]
+pub async fn find(id: i64) -> Option<User> {
+    User::find(id)
+}
+
+fn main() {}

@@ -1,0 +1,15 @@
+//! The pass cases as ordinary modules, so that Clippy sees their expansions under `pedantic`.
+#![deny(warnings, clippy::pedantic, unused_qualifications, unused_results, trivial_casts)]
+#![expect(dead_code, reason = "trybuild runs each `main`")]
+
+mod pass {
+    mod arguments;
+    mod async_trait;
+    mod bodies;
+    mod futures;
+    mod hygiene;
+    mod instrument;
+    mod methods;
+    mod regions;
+    mod returns;
+}
