@@ -5,53 +5,72 @@ use syn::{
     Error, Expr, Ident, Result, Token,
     ext::IdentExt,
     parenthesized,
-    parse::{Parse, ParseStream, Parser},
+    parse::{ParseStream, Parser},
     token::Paren,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Read,
+    Batch,
     Update,
     Evict,
 }
 
 impl Kind {
-    pub const ALL: [Self; 3] = [Self::Read, Self::Update, Self::Evict];
+    pub const ALL: [Self; 4] = [Self::Read, Self::Batch, Self::Update, Self::Evict];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Read => "cached_read",
+            Self::Batch => "cached_batch",
             Self::Update => "cache_update",
             Self::Evict => "cache_evict",
         }
     }
 
-    fn options(self) -> &'static [&'static str] {
-        match self {
-            Self::Read => &["key", "skip", "when", "ttl", "version", "cache"],
-            Self::Update => &["key", "value", "version", "ttl", "when", "new_row", "cache"],
-            Self::Evict => &["key", "version", "when", "new_row", "cache"],
-        }
+    pub fn reads(self) -> bool {
+        matches!(self, Self::Read | Self::Batch)
+    }
+
+    fn options(self) -> impl Iterator<Item = &'static str> {
+        let own = match self {
+            Self::Read => "key skip tags not_found ttl version",
+            Self::Batch => "keys key row_key skip tags ttl version",
+            Self::Update => "key value version ttl new_row",
+            Self::Evict => "key keys all tag version new_row",
+        };
+        own.split(' ').chain(["when", "cache", "transactional", "autocommit"])
     }
 }
 
 pub struct Args {
     pub kind: Kind,
+    /// For `tag = KIND.of(..)`, the kind.
     pub region: Expr,
-    pub key: Expr,
+    pub is_tag: bool,
     pub options: Options,
 }
 
+/// As written, except that a tag's key is in `key` or `keys`.
 #[derive(Default)]
 pub struct Options {
+    pub key: Option<Expr>,
+    pub keys: Option<Expr>,
+    pub row_key: Option<Expr>,
+    pub tags: Option<Expr>,
+    pub not_found: Option<Expr>,
     pub value: Option<Expr>,
     pub version: Option<Expr>,
     pub ttl: Option<Expr>,
     pub when: Option<Expr>,
     pub cache: Option<Expr>,
     pub skip: Vec<Ident>,
+    pub transactional: Vec<Ident>,
+    pub autocommit: Vec<Ident>,
+    pub all: Option<Ident>,
     pub new_row: Option<Ident>,
+    tag: Option<Expr>,
 }
 
 impl Args {
@@ -61,63 +80,111 @@ impl Args {
     }
 
     fn parse_list(kind: Kind, input: ParseStream, attribute: Span) -> Result<Self> {
-        if input.is_empty() || (input.peek(Ident::peek_any) && input.peek2(Token![=])) {
-            let at = if input.is_empty() { attribute } else { input.span() };
-            let fix = format!("name the region first: `#[{}(REGION, key = ..)]`", kind.name());
-            return Err(Error::new(at, fix));
-        }
-        let region: Expr = input.parse()?;
-        let (mut key, mut options, mut seen) = (None, Options::default(), Vec::new());
+        let start = if input.is_empty() { attribute } else { input.span() };
+        let starts_with_option = input.peek(Ident::peek_any) && input.peek2(Token![=]);
+        let region =
+            if input.is_empty() || starts_with_option { None } else { Some(input.parse()?) };
+        let (mut options, mut seen) = (Options::default(), Vec::new());
         while !input.is_empty() {
-            input.parse::<Token![,]>().map_err(|error| {
-                Error::new(error.span(), "separate the attribute's options with commas")
-            })?;
-            if input.is_empty() {
-                break;
+            if region.is_some() || !seen.is_empty() {
+                input.parse::<Token![,]>().map_err(|error| {
+                    Error::new(error.span(), "separate the attribute's options with commas")
+                })?;
             }
-            let name = option_name(kind, input, &mut seen)?;
-            let place = match name.to_string().as_str() {
-                "skip" => {
-                    options.skip = names(&name, input)?;
-                    continue;
-                }
-                "new_row" => {
-                    options.new_row = Some(flag(name, input)?);
-                    continue;
-                }
-                "key" => &mut key,
-                "value" => &mut options.value,
-                "version" => &mut options.version,
-                "ttl" => &mut options.ttl,
-                "when" => &mut options.when,
-                _ => &mut options.cache,
-            };
-            *place = Some(expression(&name, input)?);
+            if !input.is_empty() {
+                options.parse_one(option_name(kind, input, &mut seen)?, input)?;
+            }
         }
-        let no_key = "add `key = ..` after the region; for a region of one entry, `key = ()`";
-        let key = key.ok_or_else(|| Error::new_spanned(&region, no_key))?;
-        Ok(Self { kind, region, key, options })
+        let mut targets =
+            seen.iter().filter(|name| ["key", "keys", "all", "tag"].iter().any(|one| name == one));
+        if let (Kind::Evict, Some(first), Some(second)) = (kind, targets.next(), targets.next()) {
+            let fix = format!(
+                "an evict has either `{first}` or `{second}`; for both, add another attribute"
+            );
+            return Err(Error::new(second.span(), fix));
+        }
+        match (region, options.tag.take()) {
+            (Some(region), None) => Ok(Self { kind, region, is_tag: false, options }),
+            (None, Some(tag)) => {
+                Ok(Self { kind, region: options.split_tag(tag)?, is_tag: true, options })
+            }
+            (Some(region), Some(_)) => {
+                Err(Error::new_spanned(region, "a tag reaches into every region; remove this one"))
+            }
+            (None, None) => {
+                let key = if kind == Kind::Batch { "keys" } else { "key" };
+                let fix =
+                    format!("name the region first: `#[{}(REGION, {key} = ..)]`", kind.name());
+                Err(Error::new(start, fix))
+            }
+        }
     }
 
-    /// Every expression that may use `ret`.
-    pub fn expressions(&self) -> impl Iterator<Item = &Expr> {
-        let Options { value, version, ttl, when, .. } = &self.options;
-        [value, version, ttl, when].into_iter().flatten().chain([&self.key])
+    pub fn keys(&self) -> impl Iterator<Item = &Expr> {
+        self.options.key.iter().chain(&self.options.keys)
     }
 
-    pub fn all_expressions_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
-        let Options { value, version, ttl, when, cache, .. } = &mut self.options;
-        let given = [value, version, ttl, when, cache].into_iter().flatten();
-        given.chain([&mut self.key, &mut self.region])
+    pub fn expressions_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
+        let Options {
+            key, keys, row_key, tags, not_found, value, version, ttl, when, cache, ..
+        } = &mut self.options;
+        let given = [key, keys, row_key, tags, not_found, value, version, ttl, when, cache];
+        given.into_iter().flatten().chain([&mut self.region])
+    }
+}
+
+impl Options {
+    fn parse_one(&mut self, name: Ident, input: ParseStream) -> Result<()> {
+        match name.to_string().as_str() {
+            "skip" => self.skip = names(&name, input)?,
+            "transactional" => self.transactional = names(&name, input)?,
+            "autocommit" => self.autocommit = names(&name, input)?,
+            "all" => self.all = Some(flag(name, input)?),
+            "new_row" => self.new_row = Some(flag(name, input)?),
+            other => {
+                let place = match other {
+                    "key" => &mut self.key,
+                    "keys" => &mut self.keys,
+                    "row_key" => &mut self.row_key,
+                    "tag" => &mut self.tag,
+                    "tags" => &mut self.tags,
+                    "not_found" => &mut self.not_found,
+                    "value" => &mut self.value,
+                    "version" => &mut self.version,
+                    "ttl" => &mut self.ttl,
+                    "when" => &mut self.when,
+                    _ => &mut self.cache,
+                };
+                *place = Some(expression(&name, input)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// The kind has to be known apart from the key, for a write that fails before `ret` tells that.
+    fn split_tag(&mut self, tag: Expr) -> Result<Expr> {
+        match tag {
+            Expr::MethodCall(call)
+                if call.args.len() == 1 && (call.method == "of" || call.method == "each") =>
+            {
+                *if call.method == "of" { &mut self.key } else { &mut self.keys } =
+                    call.args.into_iter().next();
+                Ok(*call.receiver)
+            }
+            other => Err(Error::new_spanned(
+                other,
+                "write the tag as `KIND.of(key)`, or several as `KIND.each(keys)`",
+            )),
+        }
     }
 }
 
 fn option_name(kind: Kind, input: ParseStream, seen: &mut Vec<Ident>) -> Result<Ident> {
-    let known = kind.options().iter().map(|option| format!("`{option}`")).collect::<Vec<_>>();
+    let known = kind.options().map(|option| format!("`{option}`")).collect::<Vec<_>>();
     let takes = format!("`{}` takes {}", kind.name(), known.join(", "));
     let name = Ident::parse_any(input)
         .map_err(|error| Error::new(error.span(), format!("expected an option; {takes}")))?;
-    if !kind.options().iter().any(|option| name == option) {
+    if !kind.options().any(|option| name == option) {
         return Err(Error::new(name.span(), format!("unknown option `{name}`; {takes}")));
     }
     if seen.contains(&name) {
@@ -142,8 +209,8 @@ fn names(name: &Ident, input: ParseStream) -> Result<Vec<Ident>> {
     let list;
     parenthesized!(list in input);
     let names =
-        list.parse_terminated(Ident::parse, Token![,]).map_err(|error| fix(error.span()))?;
-    Ok(names.into_iter().collect())
+        list.parse_terminated(Ident::parse_any, Token![,]).map_err(|error| fix(error.span()))?;
+    if names.is_empty() { Err(fix(name.span())) } else { Ok(names.into_iter().collect()) }
 }
 
 fn flag(name: Ident, input: ParseStream) -> Result<Ident> {

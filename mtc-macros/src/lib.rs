@@ -1,6 +1,7 @@
 //! The attributes of the mtc cache. Depend on `mtc-runtime`, which re-exports them.
 
 mod args;
+mod arguments;
 mod expand;
 mod mentions;
 mod method;
@@ -18,16 +19,37 @@ use proc_macro::TokenStream;
 /// |---|---|
 /// | `key = ..` | Required. An expression over the arguments and `self`. |
 /// | `skip(a, b)` | The arguments that `key` does not use. Each must be listed. |
+/// | `tags = [..]` | Tags that invalidate the entry, such as `AUTHOR.of(id)`; or an iterator of them. |
+/// | `not_found = ..` | The error that means "no such row". It is cached as `None` is. |
 /// | `when = ..` | If false, the call bypasses the cache. |
 /// | `ttl = ..` | A `Duration`, in place of the region's. |
 /// | `version = ..` | A signed integer, in place of the region's. |
 /// | `cache = ..` | A `Cache`, in place of the scope's or the installed one. |
+/// | `transactional(..)`, `autocommit(..)` | Says of each connection, executor or transaction among the arguments whether it may be in a transaction outside a `transaction` scope, or never is. |
 ///
-/// `when`, `ttl` and `version` may use `ret`, a reference to the loaded value. `self` is not part of
+/// `tags`, `when`, `ttl` and `version` may use `ret`, a reference to the loaded value. `self` is not part of
 /// the key unless `key` uses it.
 #[proc_macro_attribute]
 pub fn cached_read(args: TokenStream, item: TokenStream) -> TokenStream {
     expand::attribute(Kind::Read, args.into(), item.into()).into()
+}
+
+/// Answers many keys at once, and runs the body once for those that the cache cannot answer.
+///
+/// `#[cached_batch(REGION, keys = ids, ..)]` shares its entries with [`macro@cached_read`]. The method
+/// returns a `HashMap<K, V>`, a `BTreeMap<K, V>` or a `Vec<V>`, in a `Result` or not. A `Vec` has a row
+/// for each distinct id that has one, in the order of the ids.
+///
+/// | Option | |
+/// |---|---|
+/// | `keys = ..` | Required. The argument with the ids: a slice, a `Vec` or a set. The body finds only the missing ones in it, and never none. |
+/// | `key = \|id\| ..` | Each id's key, if that is more than the id. |
+/// | `row_key = ..` | Required for a `Vec`. Each row's key, from `ret`. |
+///
+/// It also takes the options of `cached_read` other than `not_found`, with `ret` for each row.
+#[proc_macro_attribute]
+pub fn cached_batch(args: TokenStream, item: TokenStream) -> TokenStream {
+    expand::attribute(Kind::Batch, args.into(), item.into()).into()
 }
 
 /// Runs the body, and then stores the row that it returned; or invalidates, if the row has no version.
@@ -44,6 +66,7 @@ pub fn cached_read(args: TokenStream, item: TokenStream) -> TokenStream {
 /// | `when = ..` | If false, the key is invalidated. |
 /// | `new_row` | The body only inserts. Without it, a failure clears the region if `key` uses `ret`. |
 /// | `cache = ..` | A `Cache`, in place of the scope's or the installed one. |
+/// | `transactional(..)`, `autocommit(..)` | Says of each connection, executor or transaction among the arguments whether it may be in a transaction outside a `transaction` scope, or never is. |
 ///
 /// All but `cache` may use `ret`, a reference to the value inside `Ok` and `Some`.
 #[proc_macro_attribute]
@@ -53,16 +76,18 @@ pub fn cache_update(args: TokenStream, item: TokenStream) -> TokenStream {
 
 /// Runs the body, and then invalidates a key; or with `version`, records that its row is gone.
 ///
-/// `#[cache_evict(REGION, key = .., ..)]`. If the body fails, panics or is dropped, the key is
-/// invalidated at once and again later.
+/// `#[cache_evict(REGION, key = .., ..)]` or `#[cache_evict(tag = .., ..)]`. If the body fails, panics
+/// or is dropped, it invalidates at once and again later.
 ///
 /// | Option | |
 /// |---|---|
-/// | `key = ..` | Required. |
+/// | `key = ..`, `keys = ..` or `all` | One key of the region, those of a collection or an iterator, or every one. |
+/// | `tag = ..` | In place of a region and a key: `KIND.of(key)` or `KIND.each(keys)`. |
 /// | `version = ..` | The deleted row's version. Reads then get `None` without a load, unless the body returned `None`, `false` or an unsigned 0. |
 /// | `when = ..` | If false, the key is just invalidated. |
 /// | `new_row` | The body only inserts. Without it, a failure clears the region if `key` uses `ret`. |
 /// | `cache = ..` | A `Cache`, in place of the scope's or the installed one. |
+/// | `transactional(..)`, `autocommit(..)` | Says of each connection, executor or transaction among the arguments whether it may be in a transaction outside a `transaction` scope, or never is. |
 ///
 /// All but `cache` may use `ret`, a reference to the value inside `Ok` and `Some`.
 #[proc_macro_attribute]

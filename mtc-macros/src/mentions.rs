@@ -15,12 +15,12 @@ pub fn mention(expression: &Expr, name: &str) -> Option<Ident> {
     finder.found
 }
 
-pub fn bindings(pattern: &Pat) -> Vec<Ident> {
-    struct Bindings(Vec<Ident>);
+pub fn bindings(pattern: &Pat) -> Vec<PatIdent> {
+    struct Bindings(Vec<PatIdent>);
 
     impl Visit<'_> for Bindings {
         fn visit_pat_ident(&mut self, binding: &PatIdent) {
-            self.0.push(binding.ident.clone());
+            self.0.push(binding.clone());
             visit::visit_pat_ident(self, binding);
         }
     }
@@ -79,7 +79,7 @@ impl Visit<'_> for Finder<'_> {
 
     fn visit_expr_closure(&mut self, closure: &ExprClosure) {
         let shadows =
-            closure.inputs.iter().flat_map(bindings).any(|bound| plain(&bound) == self.name);
+            closure.inputs.iter().flat_map(bindings).any(|bound| plain(&bound.ident) == self.name);
         if !shadows {
             self.visit_expr(&closure.body);
         }

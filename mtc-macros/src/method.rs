@@ -2,21 +2,22 @@
 
 use proc_macro2::Span;
 use syn::{
-    AssocType, Block, Expr, ExprAsync, FnArg, GenericArgument, Ident, ItemFn, Local, Pat,
-    PathArguments, ReturnType, Signature, Stmt, Type, TypeParamBound, parse_quote,
-    parse_quote_spanned,
+    AssocType, Block, Expr, ExprAsync, GenericArgument, Ident, ItemFn, Local, Pat, PathArguments,
+    ReturnType, Signature, Stmt, Type, TypeParamBound, parse_quote, parse_quote_spanned,
     visit::Visit,
     visit_mut::{self, VisitMut},
 };
 
-use crate::mentions::{bindings, plain};
+use crate::{
+    arguments::{Argument, bare},
+    mentions::{bindings, mention, plain},
+};
 
 pub struct Method {
     pub form: Form,
     /// What the method, or its future, returns, with `_` for what cannot be named.
     pub output: Type,
-    /// The variables that its arguments bind, without `self`.
-    pub arguments: Vec<Ident>,
+    pub arguments: Vec<Argument>,
     /// What `#[async_trait]` has renamed `self` to.
     pub renamed_self: Option<Ident>,
 }
@@ -37,25 +38,36 @@ pub enum Form {
 }
 
 impl Method {
-    pub fn of(function: &mut ItemFn) -> Self {
+    /// A `batch` changes an argument before any of the body runs.
+    pub fn of(function: &mut ItemFn, batch: bool) -> Self {
         let signature = &function.sig;
         let declared = declared_output(signature);
-        let mut arguments: Vec<_> = signature.inputs.iter().flat_map(argument_bindings).collect();
+        let mut arguments = Argument::all_of(signature);
         let mut renamed_self = None;
         let future = future_output(&declared);
-        let plumbing_only = function.block.stmts.iter().rev().skip(1).all(is_plumbing);
+        let plumbing_only = function
+            .block
+            .stmts
+            .iter()
+            .rev()
+            .skip(1)
+            .all(|statement| !batch && is_plumbing(statement));
         let (form, output) = if signature.asyncness.is_some() {
             (Form::Async, declared)
         } else if let Some((preamble, output, _)) = async_trait_parts(function) {
             let bound = preamble.iter().filter_map(as_local).flat_map(|local| bindings(&local.pat));
-            for name in bound {
-                if name == "__self" {
-                    renamed_self = Some(name);
-                } else if !arguments.contains(&name) {
-                    arguments.push(name);
+            for binding in bound {
+                if binding.ident == "__self" {
+                    renamed_self = Some(binding.ident);
+                } else if let Some(known) =
+                    arguments.iter_mut().find(|known| known.is(&binding.ident))
+                {
+                    known.is_mut |= binding.mutability.is_some();
+                } else {
+                    arguments.push(Argument::of_binding(&binding));
                 }
             }
-            arguments.retain(|name| !plain(name).starts_with("__arg"));
+            arguments.retain(|argument| !plain(&argument.name).starts_with("__arg"));
             (Form::AsyncTrait, output.clone())
         } else if final_async_block(&mut function.block).is_some() {
             let boxed = !matches!(bare(&declared), Type::ImplTrait(_));
@@ -84,8 +96,26 @@ impl Method {
 
     /// The token with which `expression` uses the returned value. An argument named `ret` hides it.
     pub fn ret_in(&self, expression: &Expr) -> Option<Ident> {
-        let hidden = self.arguments.iter().any(|argument| plain(argument) == "ret");
-        crate::mentions::mention(expression, "ret").filter(|_| !hidden)
+        let hidden = self.arguments.iter().any(|argument| plain(&argument.name) == "ret");
+        mention(expression, "ret").filter(|_| !hidden)
+    }
+
+    pub fn argument(&self, name: &Ident) -> Option<&Argument> {
+        self.arguments.iter().find(|argument| argument.is(name))
+    }
+
+    /// The argument that a batch's `keys` is the name of.
+    pub fn batch_argument(&self, keys: &Expr) -> Option<&Argument> {
+        let Expr::Path(keys) = keys else { return None };
+        self.argument(keys.path.get_ident()?)
+    }
+
+    /// Whether `expression` uses an argument of some kind, or `self` under either of its names.
+    pub fn uses(&self, expression: &Expr, kind: impl Fn(&Argument) -> bool) -> bool {
+        self.arguments.iter().filter(|argument| kind(argument)).any(|argument| {
+            let renamed = self.renamed_self.as_ref().filter(|_| argument.is_self());
+            mention(expression, &plain(renamed.unwrap_or(&argument.name))).is_some()
+        })
     }
 
     pub fn is_blocking(&self) -> bool {
@@ -118,21 +148,6 @@ pub fn nameable(mut output: Type) -> Type {
 
     Erase.visit_type_mut(&mut output);
     output
-}
-
-fn argument_bindings(argument: &FnArg) -> Vec<Ident> {
-    match argument {
-        FnArg::Typed(typed) => bindings(&typed.pat),
-        FnArg::Receiver(_) => Vec::new(),
-    }
-}
-
-fn bare(of: &Type) -> &Type {
-    match of {
-        Type::Group(group) => bare(&group.elem),
-        Type::Paren(paren) => bare(&paren.elem),
-        other => other,
-    }
 }
 
 /// For a type that is spelled as a future: its output, and whether it is boxed.
@@ -202,7 +217,7 @@ fn async_trait_parts(function: &mut ItemFn) -> Option<(&[Stmt], &Type, &mut Bloc
     else {
         return None;
     };
-    let is_outcome = bindings(&typed.pat).iter().all(|name| name == "__ret");
+    let is_outcome = bindings(&typed.pat).iter().all(|binding| binding.ident == "__ret");
     match &mut *init.expr {
         Expr::Block(body) if is_outcome => Some((preamble, &typed.ty, &mut body.block)),
         _ => None,

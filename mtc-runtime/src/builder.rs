@@ -128,7 +128,7 @@ impl Builder {
         outbox(outbox: impl Outbox) => outbox = Some(Box::new(outbox));
         /// Runs the cache's tasks on this runtime, and on its clock, instead of on a thread of its
         /// own: for tests in paused time. It needs timers, and I/O for Redis. A non-async cached
-        /// method must never block the runtime's only thread.
+        /// method that blocks the runtime's only thread cannot reach L2, and so loads for itself.
         runtime(runtime: tokio::runtime::Handle) => runtime = Some(runtime);
     }
 

@@ -2,7 +2,8 @@
 
 use std::{
     ops::Add,
-    time::{Duration, Instant},
+    sync::LazyLock,
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 use tokio::runtime::Handle;
 
@@ -49,6 +50,20 @@ impl Clock {
             Self::System(origin) => origin.elapsed(),
             Self::Runtime(runtime, origin) => now_on(runtime).duration_since(*origin),
         }))
+    }
+
+    /// Milliseconds since 1970, for deadlines that other nodes have to understand.
+    pub fn wall(&self) -> u64 {
+        static START: LazyLock<(Instant, SystemTime)> =
+            LazyLock::new(|| (Instant::now(), SystemTime::now()));
+        let now = match self {
+            Self::System(_) => SystemTime::now(),
+            Self::Runtime(runtime, _) => {
+                let (now, (start, then)) = (now_on(runtime).into_std(), *START);
+                then + now.saturating_duration_since(start) - start.saturating_duration_since(now)
+            }
+        };
+        nanos(now.duration_since(UNIX_EPOCH).unwrap_or_default()) / 1_000_000
     }
 }
 

@@ -11,8 +11,8 @@ static INSTALLED: ArcSwapOption<Handle> = ArcSwapOption::const_empty();
 tokio::task_local! {
     /// Set by `Cache::scope`.
     pub(crate) static SCOPE: Arc<Handle>;
-    /// Set while the body of a cached read or write runs.
-    pub(crate) static IN_BODY: ();
+    /// Set while a transaction runs, or the body of a cached read or write.
+    pub(crate) static BYPASS: ();
 }
 
 pub(crate) fn install(handle: &Arc<Handle>) -> Result<(), BuildError> {
@@ -60,9 +60,9 @@ fn warn_of_no_cache() {
     });
 }
 
-/// What a body returns ends up in L2 with a full TTL, so it must come from the database: a cached
-/// answer may be a moment behind, in either tier.
+/// A transaction sees rows that nobody else may. And what a body returns ends up in L2 with a full
+/// TTL, so it must come from the database: a cached answer may be a moment behind, in either tier.
 #[inline]
-pub(crate) fn in_body() -> bool {
-    IN_BODY.try_with(|()| ()).is_ok()
+pub(crate) fn reads_bypass() -> bool {
+    BYPASS.try_with(|()| ()).is_ok()
 }

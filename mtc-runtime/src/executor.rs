@@ -7,10 +7,12 @@ use futures_util::future::{Either, select};
 use std::{
     io,
     pin::pin,
+    sync::{Arc, OnceLock},
+    thread::{self, ThreadId},
     time::{Duration, Instant},
 };
 use tokio::{
-    runtime::{Builder, Handle},
+    runtime::{Builder, Handle, RuntimeFlavor},
     task::JoinHandle,
 };
 use tokio_util::{
@@ -18,7 +20,7 @@ use tokio_util::{
     task::{AbortOnDropHandle, TaskTracker},
 };
 
-use crate::clock::{Clock, Moment};
+use crate::clock::Clock;
 
 /// Waits for one of this crate's futures in code that is not async.
 ///
@@ -33,12 +35,18 @@ use crate::clock::{Clock, Moment};
 /// ```
 pub fn block_on<F: Future>(future: F) -> F::Output {
     // On a worker thread, Tokio's fairness would leave the wake-up to the very thread that waits.
-    pollster::block_on(tokio::task::coop::unconstrained(future))
+    pollster::block_on(tokio::task::coop::unconstrained(BLOCKING.scope((), future)))
+}
+
+tokio::task_local! {
+    static BLOCKING: ();
 }
 
 pub(crate) struct Executor {
     runtime: Handle,
-    clock: Clock,
+    pub clock: Clock,
+    /// The thread of a borrowed runtime that has just one.
+    only_thread: Arc<OnceLock<ThreadId>>,
     tasks: TaskTracker,
     /// Ends every task.
     closing: CancellationToken,
@@ -51,8 +59,16 @@ impl Executor {
     pub fn start(runtime: Option<Handle>) -> io::Result<(Self, DropGuard)> {
         let (done, gone) = (CancellationToken::new(), CancellationToken::new());
         let (until_done, leaving) = (done.clone().cancelled_owned(), gone.clone().drop_guard());
+        let only_thread = Arc::<OnceLock<_>>::default();
         let (runtime, clock) = if let Some(runtime) = runtime {
+            let (single, noted) = (
+                runtime.runtime_flavor() == RuntimeFlavor::CurrentThread,
+                Arc::clone(&only_thread),
+            );
             runtime.spawn(async move {
+                if single {
+                    noted.get_or_init(|| thread::current().id());
+                }
                 until_done.await;
                 drop(leaving);
             });
@@ -60,7 +76,7 @@ impl Executor {
         } else {
             let own = Builder::new_current_thread().enable_all().build()?;
             let runtime = own.handle().clone();
-            std::thread::Builder::new().name("mtc".into()).spawn(move || {
+            thread::Builder::new().name("mtc".into()).spawn(move || {
                 own.block_on(until_done);
                 // A name lookup cannot be cancelled, and is not worth waiting for.
                 own.shutdown_background();
@@ -69,12 +85,7 @@ impl Executor {
             (runtime, Clock::System(Instant::now()))
         };
         let (tasks, closing) = (TaskTracker::new(), CancellationToken::new());
-        Ok((Self { runtime, clock, tasks, closing, gone }, done.drop_guard()))
-    }
-
-    #[inline]
-    pub fn now(&self) -> Moment {
-        self.clock.now()
+        Ok((Self { runtime, clock, only_thread, tasks, closing, gone }, done.drop_guard()))
     }
 
     /// Runs the one task that outlives [`close`](Self::close).
@@ -90,8 +101,18 @@ impl Executor {
         self.tasks.spawn_on(self.closing.clone().run_until_cancelled_owned(task), &self.runtime)
     }
 
+    /// False for a caller that is blocking the one thread that the tasks and timers run on.
+    pub fn can_be_awaited(&self) -> bool {
+        self.only_thread.get().is_none_or(|only| {
+            BLOCKING.try_with(|()| ()).is_err() || *only != thread::current().id()
+        })
+    }
+
     /// Ends early if the executor closes.
     pub async fn sleep(&self, span: Duration) {
+        if !self.can_be_awaited() {
+            return;
+        }
         let timer = self.spawn(async move { tokio::time::sleep(span).await });
         let _ = AbortOnDropHandle::new(timer).await;
     }
@@ -111,6 +132,8 @@ impl Executor {
     }
 
     pub async fn gone(&self) {
-        self.gone.cancelled().await;
+        if self.can_be_awaited() {
+            self.gone.cancelled().await;
+        }
     }
 }

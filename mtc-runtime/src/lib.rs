@@ -30,6 +30,7 @@
 //! # Ok::<(), mtc_runtime::BuildError>(()) }).unwrap();
 //! ```
 //!
+//! For more than one row at a time, see [`transaction`], [`Tag`] and [`cached_batch`].
 //! To bring a part of your own, see [`codec`], [`l1`], [`l2`] and [`outbox`].
 
 mod builder;
@@ -51,24 +52,29 @@ mod protocol;
 mod region;
 mod settings;
 mod stats;
+mod tag;
 mod tasks;
 mod value;
 
 pub use builder::Builder;
 pub use cache::Cache;
+pub use call::{committed, transaction, transaction_blocking};
 pub use error::BuildError;
 pub use executor::block_on;
 pub use key::{AsKey, Key};
-pub use mtc_macros::{cache_evict, cache_update, cached_read};
+pub use mtc_macros::{cache_evict, cache_update, cached_batch, cached_read};
 pub use region::Region;
 pub use stats::{RegionStats, Stats};
-pub use value::{Returns, Value};
+pub use tag::{Label, Tag};
+pub use value::{Returns, ReturnsMany, Value};
 
 /// What the attributes expand to. Not part of the API.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::call::{Options, Plan, Write, body, body_blocking, finish, probe, read};
-    pub use crate::call::{key_in, named, region};
-    pub use crate::{Cache, block_on, key::owned_key};
-    pub use std::{boxed::Box, ops::ControlFlow, option::Option};
+    pub use crate::call::{
+        Options, Plan, Write, batch, body, body_blocking, finish, key_in, named, not_found, probe,
+        read, region, watched,
+    };
+    pub use crate::{Cache, block_on, key::owned_key, tag::tag_region, value::Keyed};
+    pub use std::{boxed::Box, mem::drop, ops::ControlFlow, option::Option, vec::Vec};
 }

@@ -7,11 +7,11 @@ use std::{
 };
 
 use crate::{
-    AsKey, Key, Returns, Value,
+    AsKey, Key, Returns, ReturnsMany, Value,
     call::{self, Options, Plan, Write},
     codec::Sealer,
     key,
-    node::RegionSpec,
+    node::{RegionSpec, Role},
 };
 
 /// A named set of entries with one key type and one value type. Declare it as a `static`.
@@ -32,7 +32,8 @@ pub struct Region<K, V> {
     pub(crate) spec: RegionSpec,
     pub(crate) version: Option<fn(&V) -> i64>,
     pub(crate) encode_key: fn(&K) -> Option<Vec<u8>>,
-    pub(crate) sealer: Sealer<V>,
+    /// `None` if its values never go to L2.
+    pub(crate) sealer: Option<Sealer<V>>,
 }
 
 macro_rules! overrides {
@@ -54,11 +55,31 @@ impl<K, V> Region<K, V> {
         K: Key,
         V: Value,
     {
+        Self { sealer: Some(Sealer::NEW), ..Self::in_role(name, Role::Shared) }
+    }
+
+    /// Declares a region whose values stay in each node's L1 and never reach Redis, while its
+    /// invalidations still reach every node.
+    ///
+    /// Its values need only `Clone`, so it suits secrets and types with `#[serde(skip)]`. Each node
+    /// loads for itself, and with an L2 every write just invalidates.
+    #[must_use]
+    pub const fn local_only(name: &'static str) -> Self
+    where
+        K: Key,
+    {
+        Self::in_role(name, Role::LocalOnly)
+    }
+
+    pub(crate) const fn in_role(name: &'static str, role: Role) -> Self
+    where
+        K: Key,
+    {
         Self {
-            spec: RegionSpec::new(name),
+            spec: RegionSpec::new(name, role),
             version: None,
             encode_key: key::encode,
-            sealer: Sealer::NEW,
+            sealer: None,
         }
     }
 
@@ -118,9 +139,38 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Region<K, V> {
             Continue(loading) => loading,
         };
         let storing = {
-            let loaded = loading.run(async { load().await }).await;
+            let loaded = call::watched(loading.pulse(), async { load().await }).await;
             match loading.finish(loaded, |_, _| ()) {
                 Break(unstored) => return unstored,
+                Continue(storing) => storing,
+            }
+        };
+        storing.store().await
+    }
+
+    /// Answers many keys, as [`cached_batch`](crate::cached_batch) does. `load` is called at most
+    /// once, with the keys that the cache cannot answer, and returns a map of those that have a row.
+    pub async fn get_many<Via, F>(
+        &'static self,
+        keys: impl IntoIterator<Item: AsKey<K, Via>>,
+        load: impl FnOnce(Vec<K>) -> F,
+    ) -> F::Output
+    where
+        F: Future<Output: ReturnsMany<K, V>>,
+    {
+        let mut batch = call::batch(self, None, Options::new());
+        for key in keys {
+            batch.ask(&key);
+        }
+        let batch = match batch.resolve().await {
+            Break(answers) => return answers,
+            Continue(batch) => batch,
+        };
+        let storing = {
+            let missing = batch.missing_keys();
+            let loaded = call::watched(batch.pulse(), async { load(missing).await }).await;
+            match batch.finish(loaded, |_, _| ()) {
+                Break(failure) => return failure,
                 Continue(storing) => storing,
             }
         };

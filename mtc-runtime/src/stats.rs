@@ -79,6 +79,8 @@ snapshot! {
         l2_up: bool,
         /// Each region that has been used, by name.
         regions: BTreeMap<&'static str, RegionStats>,
+        /// Each tag that has been invalidated, by name. Only the counters of writes move.
+        tags: BTreeMap<&'static str, RegionStats>,
     }
 }
 
@@ -123,14 +125,18 @@ snapshot! {
         loads_error,
         /// Reads that shared another call's answer.
         coalesced,
-        /// Reads that ran their body with no lookup: `when` was false, or they ran in another body.
+        /// Reads that skipped the cache: for `when`, in a transaction, or in another body.
         bypassed,
         /// Values that were too large for L2 or did not survive the codec.
         unstorable_values,
-        /// Calls whose key did not survive serialization.
+        /// Calls whose key or tag did not survive serialization.
         unstorable_keys,
         /// Clears that a write caused by failing before its key was known.
         keyless_failures,
+        /// `transactional` writes that ran outside a `transaction` scope.
+        unscoped_writes,
+        /// Batches whose rows did not match the keys that they were asked for.
+        mismatched_batches,
         /// Writes saved for replay.
         outbox_saves_ok,
         /// Writes that the outbox could not take, so that the region is cleared instead.

@@ -1,6 +1,10 @@
 //! Values, and the return types that carry them.
 
 use serde::{Serialize, de::DeserializeOwned};
+use std::{
+    collections::{BTreeMap, HashMap},
+    hash::{BuildHasher, Hash},
+};
 
 /// A type that can be a region's value. Implemented for every type that has the traits it needs.
 ///
@@ -9,7 +13,7 @@ use serde::{Serialize, de::DeserializeOwned};
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a region's value",
     label = "lacks a trait that values need",
-    note = "add `#[derive(Clone, PartialEq, Serialize, Deserialize)]`; the type must also be `Send + Sync`"
+    note = "add `#[derive(Clone, PartialEq, Serialize, Deserialize)]`; a `Region::local_only` needs just `Clone`"
 )]
 pub trait Value: Clone + PartialEq + Serialize + DeserializeOwned + Send + Sync + 'static {}
 
@@ -91,4 +95,55 @@ impl<V, E> Returns<V> for Result<Option<V>, E> {
     fn value(&self) -> Option<&V> {
         self.as_ref().ok()?.as_ref()
     }
+}
+
+/// What a batch's loader may return for a region of `K` and `V`: a `HashMap` or `BTreeMap` of them,
+/// in a `Result` or not. With `row_key`, a [`cached_batch`](crate::cached_batch) returns a `Vec<V>`
+/// instead, and `RowKey` is `()`.
+#[diagnostic::on_unimplemented(
+    message = "this batch cannot return `{Self}`",
+    label = "not the region's rows with their keys",
+    note = "return a `HashMap` of the region's keys and values, or a `Vec` of its values and add `row_key = ret.id`"
+)]
+pub trait ReturnsMany<K, V, RowKey = Keyed>: Sized {
+    #[doc(hidden)]
+    fn from_rows(rows: Vec<(K, V)>) -> Self;
+    /// Gives an error back as it is. `row_key` tells the key of a row that comes without one.
+    #[doc(hidden)]
+    fn into_rows(self, row_key: &mut dyn FnMut(&V) -> Option<K>) -> Result<Vec<(K, V)>, Self>;
+}
+
+/// The rows come with their keys.
+pub struct Keyed;
+
+macro_rules! batches {
+    ($([$($generics:tt)*] $rows:ty, $RowKey:ty, |$row:pat_param, $row_key:pat_param| $keyed:expr, $unkeyed:expr;)*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<$($generics)*> ReturnsMany<K, V, $RowKey> for $rows {
+            fn from_rows(rows: Vec<(K, V)>) -> Self {
+                rows.into_iter().map($unkeyed).collect()
+            }
+
+            fn into_rows(self, $row_key: &mut dyn FnMut(&V) -> Option<K>) -> Result<Vec<(K, V)>, Self> {
+                Ok(self.into_iter().filter_map(|$row| $keyed).collect())
+            }
+        }
+
+        #[diagnostic::do_not_recommend]
+        impl<$($generics)*, E> ReturnsMany<K, V, $RowKey> for Result<$rows, E> {
+            fn from_rows(rows: Vec<(K, V)>) -> Self {
+                Ok(<$rows>::from_rows(rows))
+            }
+
+            fn into_rows(self, row_key: &mut dyn FnMut(&V) -> Option<K>) -> Result<Vec<(K, V)>, Self> {
+                self.map_err(Err)?.into_rows(row_key).map_err(Ok)
+            }
+        }
+    )*};
+}
+
+batches! {
+    [K: Eq + Hash, V, S: BuildHasher + Default] HashMap<K, V, S>, Keyed, |row, _| Some(row), |row| row;
+    [K: Ord, V] BTreeMap<K, V>, Keyed, |row, _| Some(row), |row| row;
+    [K, V] Vec<V>, (), |row, row_key| Some((row_key(&row)?, row)), |row| row.1;
 }

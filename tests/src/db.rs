@@ -68,6 +68,20 @@ impl Db {
         user
     }
 
+    /// Commits a row as it is, version and all.
+    pub fn restore(&self, user: User) {
+        self.tables.lock().rows.insert(user.id, user);
+    }
+
+    /// One load, of the rows that `wanted` picks, by id.
+    pub async fn select_where(&self, wanted: impl Fn(&User) -> bool) -> Result<Vec<User>, DbError> {
+        let mut rows: Vec<_> =
+            self.tables.lock().rows.values().filter(|row| wanted(row)).cloned().collect();
+        rows.sort_by_key(|row| row.id);
+        self.tables.lock().loads += 1;
+        self.reply(Point::Loaded, rows).await
+    }
+
     pub async fn select(&self, id: i64) -> Result<Option<User>, DbError> {
         let row = self.row(id);
         self.tables.lock().loads += 1;

@@ -11,6 +11,7 @@ pages! {
     readme: "README.md",
     attributes: "docs/attributes.md",
     configuration: "docs/configuration.md",
+    cookbook: "docs/cookbook.md",
     design: "docs/design.md",
     extending: "docs/extending.md",
     guarantees: "docs/guarantees.md",

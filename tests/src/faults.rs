@@ -64,7 +64,7 @@ impl Faults {
         self.0.state.lock().delay = delay;
     }
 
-    /// Writes and replays fail, as on a full Redis, while the rest works and the breaker stays shut.
+    /// Writes and replays fail, while the rest works and the breaker stays shut.
     pub fn fail_writes(&self, failing: bool) {
         self.0.state.lock().failing_writes = failing;
     }

@@ -1,4 +1,4 @@
-//! The harness: a private Redis, a database that can be held mid-query, an L2 that can be held or
+//! The harness: private servers, a database that can be held mid-query, an L2 that can be held or
 //! broken, and nodes that put them together.
 
 mod db;
@@ -6,19 +6,26 @@ mod db;
 mod docs;
 mod faults;
 mod gate;
+mod postgres;
+mod redis_server;
 mod rig;
-mod server;
 
 pub use db::{Db, DbError, Point, User};
 pub use faults::{At, Faults};
 pub use gate::{Gate, Gates};
+pub use postgres::Postgres;
+pub use redis_server::Redis;
 pub use rig::{Mode, Node, Rig, USERS};
-pub use server::Redis;
 
 use std::time::Duration;
 
 /// Longer than anything in a passing test takes.
 pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// A loopback port that was free a moment ago.
+fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
 
 /// Waits for something that a background task brings about.
 pub async fn until(what: &str, condition: impl Fn() -> bool) {

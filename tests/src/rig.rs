@@ -94,7 +94,12 @@ impl Node {
     pub async fn replayed(&self) {
         until("the replay", || {
             let stats = self.cache.stats();
-            stats.l2_up && stats.regions.values().all(|region| region.outbox_depth == 0)
+            stats.l2_up
+                && stats
+                    .regions
+                    .values()
+                    .chain(stats.tags.values())
+                    .all(|region| region.outbox_depth == 0)
         })
         .await;
     }
@@ -176,11 +181,16 @@ impl Rig {
 
     /// Waits until both nodes have heard every message so far, by sending one more.
     pub async fn messages_through(&self) {
+        self.messages_after(&self.a).await;
+    }
+
+    /// Also for the writes that `node` has begun to send and not waited for.
+    pub async fn messages_after(&self, node: &Node) {
         static MARKS: Region<u64, ()> = Region::new("mark");
         static NEXT: AtomicU64 = AtomicU64::new(0);
         if self.mode != Mode::L1Only {
-            self.a.cache.scope(MARKS.invalidate(NEXT.fetch_add(1, Relaxed))).await;
-            let mark = self.a.faults.last_announced();
+            node.cache.scope(MARKS.invalidate(NEXT.fetch_add(1, Relaxed))).await;
+            let mark = node.faults.last_announced();
             until("the messages", || {
                 [&self.a, &self.b].iter().all(|node| node.faults.has_heard(&mark))
             })

@@ -1,10 +1,28 @@
 //! What the cases share.
 
-use mtc_runtime::{Cache, Region, block_on};
+use mtc_runtime::{Cache, Region, Tag, block_on};
 use serde::{Deserialize, Serialize};
 
 /// Users by id.
 pub static USERS: Region<i64, User> = Region::new("user").version(|user: &User| user.version);
+
+/// Tags by an author's id.
+pub static AUTHOR: Tag<i64> = Tag::new("author");
+
+/// Named as sqlx's is.
+pub struct Transaction<'c>(pub &'c str);
+
+/// Named as sqlx's and Diesel's are.
+pub struct PgConnection;
+
+/// Not `PartialEq`, as the database crates' are not.
+#[derive(Debug)]
+pub enum DbError {
+    /// There is no such row.
+    NotFound,
+    /// Any other failure.
+    Io(std::io::Error),
+}
 
 /// A row.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

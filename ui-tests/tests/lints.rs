@@ -5,11 +5,13 @@
 mod pass {
     mod arguments;
     mod async_trait;
+    mod batches;
     mod bodies;
     mod futures;
     mod hygiene;
     mod instrument;
     mod methods;
     mod regions;
+    mod repositories;
     mod returns;
 }

@@ -1,25 +1,23 @@
-//! The pieces that the expansions of reads and writes share.
+//! The pieces that the expansions share.
 
 use proc_macro_crate::{FoundCrate, crate_name};
 use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
+use std::cell::Cell;
 use syn::{Expr, Ident};
 
-use crate::{
-    args::Args,
-    mentions::{mention, plain},
-    method::Method,
-};
+use crate::{args::Args, method::Method};
 
 pub struct Context<'a> {
     pub method: &'a Method,
     /// The path of what the runtime has for expansions.
     pub runtime: TokenStream,
-    /// `move`, unless an expression needs arguments after the body, which then only borrows them.
-    pub capture: Option<TokenStream>,
     /// Whether statements of the user's come before the body and may move or shadow the arguments.
     /// Whatever does not use `ret` is then computed ahead of them.
     pub ahead: bool,
+    pub transactional: bool,
+    /// Whether an expression needs arguments after the body, which then only borrows them.
+    borrows: Cell<bool>,
 }
 
 impl<'a> Context<'a> {
@@ -29,18 +27,28 @@ impl<'a> Context<'a> {
             _ => "mtc_runtime".to_owned(),
         };
         let name = Ident::new(&name, Span::call_site());
-        let mut names: Vec<_> = method.arguments.iter().map(plain).collect();
-        names.push("self".to_owned());
-        let borrows = attributes.iter().flat_map(Args::expressions).flat_map(parts).any(|part| {
-            method.ret_in(part).is_some() && names.iter().any(|name| mention(part, name).is_some())
-        });
-        let capture = (!borrows).then(|| quote!(move));
-        Self { method, runtime: quote!(::#name::__private), capture, ahead }
+        let transactional = attributes.iter().any(|args| !args.options.transactional.is_empty());
+        Self {
+            method,
+            runtime: quote!(::#name::__private),
+            ahead,
+            transactional,
+            borrows: Cell::new(false),
+        }
+    }
+
+    /// To be called for every such expression before the first [`deferred`](Self::deferred).
+    pub fn note_use_after_body(&self, expression: &Expr) {
+        self.borrows.set(self.borrows.get() || self.method.uses(expression, |_| true));
+    }
+
+    pub fn capture(&self) -> Option<TokenStream> {
+        (!self.borrows.get()).then(|| quote!(move))
     }
 
     /// The body as a future, or as a closure in a method that is not async.
     pub fn deferred(&self, body: &TokenStream) -> TokenStream {
-        let Self { runtime, capture, method: Method { output, .. }, .. } = self;
+        let (runtime, capture, output) = (&self.runtime, self.capture(), &self.method.output);
         if self.method.is_blocking() {
             return quote!(#capture || -> #output #body);
         }
@@ -67,60 +75,19 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// Returns from the method if `step` has its outcome, and otherwise gives the next step.
-    pub fn or_return(&self, step: &TokenStream) -> TokenStream {
+    /// Leaves by `exit` if `step` has the method's outcome, and otherwise gives the next step.
+    pub fn or_exit(&self, exit: &TokenStream, step: &TokenStream) -> TokenStream {
         let (runtime, next) = (&self.runtime, local("next"));
         quote!(match #step {
-            #runtime::ControlFlow::Break(#next) => return #next,
+            #runtime::ControlFlow::Break(#next) => #exit #next,
             #runtime::ControlFlow::Continue(#next) => #next,
         })
     }
-
-    /// The statements that give `options` the attribute's `when`, `ttl` and `version`.
-    pub fn options(&self, args: &Args, options: &TokenStream) -> Statements {
-        let mut statements = Statements::default();
-        if let Some(when) = &args.options.when {
-            self.place(&mut statements, when, &quote!(#options.when(#when);));
-        }
-        if let Some(ttl) = &args.options.ttl {
-            self.place(&mut statements, ttl, &quote!(#options.ttl(#ttl);));
-        }
-        if let Some(version) = &args.options.version {
-            let borrowed = borrow(version);
-            self.place(&mut statements, version, &quote!(#options.version(#borrowed);));
-        }
-        statements
-    }
-
-    /// Puts a statement after the body if `expression` uses `ret`, and otherwise before it.
-    pub fn place(&self, statements: &mut Statements, expression: &Expr, statement: &TokenStream) {
-        let returned = local("returned");
-        match self.method.ret_in(expression) {
-            // The user's own token, so that it is found from inside their macros too.
-            Some(ret) => statements.after.extend(quote!({ let #ret = #returned; #statement })),
-            None => statements.before.extend(statement.clone()),
-        }
-    }
-}
-
-#[derive(Default)]
-pub struct Statements {
-    pub before: TokenStream,
-    /// These find the returned value in `local("returned")`.
-    pub after: TokenStream,
 }
 
 /// A variable that the user's code can neither see nor hide.
 pub fn local(name: &str) -> Ident {
     Ident::new(&format!("__mtc_{name}"), Span::mixed_site())
-}
-
-/// The parts of a tuple, or else the expression itself.
-pub fn parts(expression: &Expr) -> Vec<&Expr> {
-    match expression {
-        Expr::Tuple(tuple) => tuple.elems.iter().collect(),
-        other => vec![other],
-    }
 }
 
 /// `&(expression)`, which moves no part of a tuple.
@@ -144,4 +111,19 @@ pub fn borrow_at(source: &impl ToTokens, inner: &TokenStream) -> TokenStream {
     let (and, group) =
         (quote_spanned!(first=> &), quote_spanned!(spans.last().unwrap_or(first)=> (#inner)));
     quote!(#and #group)
+}
+
+/// Something to iterate over, which moves no variable: the body may still need it.
+pub fn iterator(expression: &Expr) -> TokenStream {
+    match expression {
+        Expr::Path(_) | Expr::Field(_) => {
+            let span = Span::mixed_site().located_at(syn::spanned::Spanned::span(expression));
+            quote_spanned!(span=> #expression.iter())
+        }
+        Expr::Array(array) => {
+            let items = array.elems.iter().map(borrow);
+            quote_spanned!(array.bracket_token.span.join()=> [#(#items),*])
+        }
+        other => other.to_token_stream(),
+    }
 }

@@ -4,6 +4,8 @@
 //! where it could be cancelled before the next is known, and a hit skips them along with the body.
 
 mod context;
+mod not_found;
+mod options;
 mod read;
 mod write;
 
@@ -56,32 +58,32 @@ fn take_stacked(function: &mut ItemFn) -> Vec<(Kind, TokenStream, Span)> {
 fn rewrite(function: &mut ItemFn, written: Vec<(Kind, TokenStream, Span)>) -> Result<()> {
     let parsed = written.into_iter().map(|(kind, tokens, span)| Args::parse(kind, tokens, span));
     let mut attributes = parsed.collect::<Result<Vec<_>>>()?;
-    let method = Method::of(function);
+    let method = Method::of(function, attributes.iter().any(|args| args.kind == Kind::Batch));
     validate::check(function, &method, &attributes)?;
 
     let ahead = method.form == Form::AsyncBlock && function.block.stmts.len() > 1;
     let context = Context::new(&method, &attributes, ahead);
     if let Some(renamed) = &method.renamed_self {
-        for expression in attributes.iter_mut().flat_map(Args::all_expressions_mut) {
+        for expression in attributes.iter_mut().flat_map(Args::expressions_mut) {
             *expression = syn::parse2(rename_self(expression.to_token_stream(), renamed))?;
         }
     }
     let declared = nameable(declared_output(&function.sig));
+    let (reads, writes): (Vec<_>, Vec<_>) = attributes.iter().partition(|args| args.kind.reads());
+    let read = reads.first().map(|args| read::Read::new(&context, args));
+    let writes = (!writes.is_empty()).then(|| write::Writes::new(&context, &writes));
+
     let Some(place) = method.body(function) else { return Ok(()) };
-    let mut body = place.to_token_stream();
+    let (mut body, mut early) = (place.to_token_stream(), TokenStream::new());
     if let Form::Future { .. } = method.form {
-        let (runtime, capture) = (&context.runtime, &context.capture);
+        let (runtime, capture) = (&context.runtime, context.capture());
         body = quote!({ #runtime::body_blocking(#capture || -> #declared #body).await });
     }
-
-    let (reads, writes): (Vec<_>, Vec<_>) =
-        attributes.iter().partition(|args| args.kind == Kind::Read);
-    let mut early = TokenStream::new();
-    if !writes.is_empty() {
-        body = write::expand(&context, &writes, &body, &mut early);
+    if let Some(writes) = writes {
+        body = writes.around(&context, &body, &mut early);
     }
-    if let Some(args) = reads.first() {
-        body = read::expand(&context, args, &body, &mut early);
+    if let Some(read) = read {
+        body = read.around(&context, &body, &mut early);
     }
     let runtime = &context.runtime;
     let code = match method.form {

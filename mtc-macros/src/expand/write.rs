@@ -1,56 +1,84 @@
 //! `#[cache_update]` and `#[cache_evict]`
 
 use proc_macro2::TokenStream;
-use quote::quote;
+use quote::{ToTokens, quote};
 use syn::{Expr, Ident};
 
-use super::context::{Context, Statements, borrow, borrow_at, local};
-use crate::args::{Args, Kind};
+use super::{
+    context::{Context, borrow, borrow_at, iterator, local},
+    options::{Statements, Time},
+};
+use crate::{
+    args::{Args, Kind},
+    arguments::split,
+};
 
-pub fn expand(
-    context: &Context,
-    all: &[&Args],
-    body: &TokenStream,
-    early: &mut TokenStream,
-) -> TokenStream {
-    let runtime = &context.runtime;
-    let [outcome, step, ending] = ["outcome", "step", "ending"].map(local);
-    let writes: Vec<_> = (0..all.len()).map(|index| local(&format!("write_{index}"))).collect();
-    let (mut setup, mut afterwards) = (TokenStream::new(), TokenStream::new());
-    for (args, write) in all.iter().zip(&writes) {
-        let Statements { before, after } = one(context, args, write);
-        if context.ahead { &mut *early } else { &mut setup }.extend(before);
-        afterwards.extend(after);
+/// All of a method's writes.
+pub struct Writes {
+    names: Vec<Ident>,
+    statements: Statements,
+}
+
+impl Writes {
+    pub fn new(context: &Context, all: &[&Args]) -> Self {
+        let names: Vec<_> = (0..all.len()).map(|index| local(&format!("write_{index}"))).collect();
+        let mut statements = Statements::default();
+        for (args, write) in all.iter().zip(&names) {
+            let Statements { first, before, after } = one(context, args, write);
+            statements.first.extend(first);
+            statements.before.extend(before);
+            statements.after.extend(after);
+        }
+        Self { names, statements }
     }
-    let begin = writes.iter().map(|write| context.wait(&quote!(#write.begin())));
-    let body = context.deferred(body);
-    let run = if context.method.is_blocking() {
-        let timing = borrow_at(
-            &context.method.output,
-            &quote!((&&#runtime::probe::Probe(&#outcome)).timing()),
-        );
-        afterwards.extend(quote!(#runtime::probe::done(#timing);));
-        quote!(#runtime::body_blocking(#body))
-    } else {
-        quote!(#runtime::body(#body).await)
-    };
-    let finish =
-        context.or_return(&quote!(#runtime::finish(&#ending, #outcome, || [#(#writes.end()),*])));
-    let deliver = context.wait(&quote!(#step));
-    quote!({
-        #setup
-        #(#begin;)*
-        let #step = {
-            let #outcome = #run;
-            {
-                use #runtime::probe::cases::*;
-                #afterwards
-                let #ending = (&&#runtime::probe::Probe(&#outcome)).ending();
-                #finish
-            }
+
+    pub fn around(
+        self,
+        context: &Context,
+        body: &TokenStream,
+        early: &mut TokenStream,
+    ) -> TokenStream {
+        let (runtime, writes) = (&context.runtime, self.names);
+        let [outcome, step, ending] = ["outcome", "step", "ending"].map(local);
+        let Statements { mut first, before, mut after } = self.statements;
+        if context.ahead {
+            early.extend(std::mem::take(&mut first));
+        }
+        let begin = writes.iter().map(|write| context.wait(&quote!(#write.begin())));
+        let body = context.deferred(body);
+        let run = if context.method.is_blocking() {
+            let timing = borrow_at(
+                &context.method.output,
+                &quote!((&&#runtime::probe::Probe(&#outcome)).timing()),
+            );
+            after.extend(quote!(#runtime::probe::done(#timing);));
+            quote!(#runtime::body_blocking(#body))
+        } else {
+            quote!(#runtime::body(#body).await)
         };
-        #deliver
-    })
+        let mut finish = quote!(#runtime::finish(&#ending, #outcome, || [#(#writes.end()),*]));
+        if context.method.is_blocking() {
+            // The runtime has to know, as it sends the writes, that the caller will block for them.
+            finish = context.wait(&quote!(async { #finish }));
+        }
+        let (finish, deliver) =
+            (context.or_exit(&quote!(return), &finish), context.wait(&quote!(#step)));
+        quote!({
+            #first
+            #before
+            #(#begin;)*
+            let #step = {
+                let #outcome = #run;
+                {
+                    use #runtime::probe::cases::*;
+                    #after
+                    let #ending = (&&#runtime::probe::Probe(&#outcome)).ending();
+                    #finish
+                }
+            };
+            #deliver
+        })
+    }
 }
 
 fn one(context: &Context, args: &Args, write: &Ident) -> Statements {
@@ -59,19 +87,24 @@ fn one(context: &Context, args: &Args, write: &Ident) -> Statements {
     let versioned = args.options.version.is_some();
     let plan = match args.kind {
         Kind::Update => quote!(Update { versioned: #versioned }),
+        _ if args.options.all.is_some() => quote!(Clear),
         _ if versioned => quote!(Delete),
         _ => quote!(Invalidate),
     };
-    let mut statements = context.options(args, &quote!(#write.options));
-    key(context, &args.key, write, &mut statements);
+    let options = quote!(&mut #write.options);
+    let mut statements = context.options(args).on(&options, &options, &options);
+    keys(context, args, write, &mut statements);
     if let Some(value) = &args.options.value {
-        let borrowed = borrow(value);
-        context.place(&mut statements, value, &quote!(#write.value(#borrowed);));
+        let (borrowed, changes) = (borrow(value), context.sees_changes(args, value));
+        let time = if changes { Time::After } else { Time::First };
+        context.place(&mut statements, time, value, &quote!(#write.value(#borrowed);));
     }
-    let Statements { before, after } = statements;
+    let Statements { first, before, after } = statements;
     let region = borrow(&args.region);
+    let region = if args.is_tag { quote!(tag_region(#region)) } else { quote!(region(#region)) };
     let cache = args.options.cache.iter().map(borrow);
     let new_row = args.options.new_row.as_ref().map(|_| quote!(#write.new_row();));
+    let transactional = context.transactional.then(|| quote!(#write.transactional();));
     let (ret, counted) = if args.kind == Kind::Update && args.options.value.is_none() {
         let outcome = borrow_at(&context.method.output, &quote!(#outcome));
         (quote!(#write.returned(#outcome)), None)
@@ -80,38 +113,61 @@ fn one(context: &Context, args: &Args, write: &Ident) -> Statements {
         (quote!((&&&#runtime::probe::Probe(&#outcome)).ret()), Some(counted))
     };
     Statements {
-        before: quote! {
-            let mut #write = #runtime::Write::new(#runtime::region(#region), #runtime::Plan::#plan);
+        first: quote! {
+            let mut #write = #runtime::Write::new(#runtime::#region, #runtime::Plan::#plan);
             #(#write.cache(#cache);)*
             #new_row
-            #before
+            #transactional
+            #first
         },
-        after: quote!(if let #runtime::Option::Some(#returned) = #ret { #counted #after }),
+        before,
+        after: quote!(#write.with_ret(|#write| {
+            if let #runtime::Option::Some(#returned) = #ret { #counted #after }
+        });),
     }
 }
 
-/// In a tuple that uses `ret`, the parts that do not are copied before the body can move them.
-fn key(context: &Context, key: &Expr, write: &Ident, statements: &mut Statements) {
-    let runtime = &context.runtime;
-    let statement = match key {
-        Expr::Tuple(tuple) if context.method.ret_in(key).is_some() => {
-            let parts = tuple.elems.iter().enumerate().map(|(index, part)| {
-                let borrowed = borrow(part);
+fn keys(context: &Context, args: &Args, write: &Ident, statements: &mut Statements) {
+    let (method, runtime) = (context.method, &context.runtime);
+    let (expression, statement) = match (&args.options.key, &args.options.keys) {
+        // The parts that do not use `ret` are copied before the body can move them.
+        (Some(Expr::Tuple(tuple)), _)
+            if tuple.elems.iter().any(|part| method.ret_in(part).is_some()) =>
+        {
+            let mut copies = Vec::new();
+            for (index, part) in tuple.elems.iter().enumerate() {
+                let (copy, borrowed) =
+                    (Ident::new(&format!("{write}_key_{index}"), write.span()), borrow(part));
                 let owned = quote!(#runtime::owned_key(#borrowed));
-                if context.method.ret_in(part).is_some() {
-                    return owned;
+                if let Some(ret) = method.ret_in(part) {
+                    context.note_use_after_body(part);
+                    let late = super::options::with_ret(Some(&ret), &owned);
+                    statements.after.extend(quote!(let #copy = #late;));
+                } else {
+                    statements.first.extend(quote!(let #copy = #owned;));
                 }
-                let copy = Ident::new(&format!("{write}_key_{index}"), write.span());
-                statements.before.extend(quote!(let #copy = #owned;));
-                quote!(#copy)
-            });
-            let parts: Vec<_> = parts.collect();
-            quote!(#write.owned_key((#(#parts,)*));)
+                copies.push(copy);
+            }
+            return statements.after.extend(quote!(#write.owned_key((#(#copies,)*));));
         }
-        _ => {
+        (Some(key), _) => {
             let borrowed = borrow(key);
-            quote!(#write.key(#borrowed);)
+            (key, quote!(#write.key(#borrowed);))
         }
+        (_, Some(keys)) => {
+            let items = iterator(keys);
+            (keys, quote!(#write.keys(#items);))
+        }
+        _ => return,
     };
-    context.place(statements, key, &statement);
+    context.place(statements, Time::First, expression, &statement);
+    // The body may change the key, as an insert that fills in an id does. Then both count.
+    let lends_back =
+        split(method.output.to_token_stream()).iter().any(|word| word == "&" || word == "'");
+    if method.ret_in(expression).is_none()
+        && !lends_back
+        && method.uses(expression, |one| one.is_mut_reference)
+    {
+        context.place(statements, Time::After, expression, &statement);
+    }
 }

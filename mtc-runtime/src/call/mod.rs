@@ -3,24 +3,29 @@
 //! The expansion awaits the steps one by one, and the body in between, so that the arguments stay
 //! with the method. No step holds an error across an await, so errors need not even be `Send`.
 
-mod load;
-mod lookup;
+mod batch;
+mod fetch;
+pub mod not_found;
 mod options;
+mod outgoing;
 pub mod probe;
 mod read;
+mod transaction;
 mod write;
 
+pub use batch::batch;
 pub use options::Options;
 pub use read::read;
+pub use transaction::{committed, transaction, transaction_blocking};
 pub use write::{Plan, Write, finish};
 
 use bytes::Bytes;
 
 use crate::{
-    AsKey, Cache, Region,
+    AsKey, Cache, Label, Region,
     codec::Unstorable,
-    context::IN_BODY,
-    node::{Node, RegionState},
+    context::BYPASS,
+    node::{Node, Pulse, RegionState, Role},
     protocol::Id,
 };
 
@@ -41,42 +46,72 @@ pub fn key_in<K, V, Via>(_: &Region<K, V>, key: &(impl AsKey<K, Via> + ?Sized)) 
     key.to_key()
 }
 
-/// Runs a write's body. Cached reads in it ask the database.
+/// Runs a body. Cached reads in it ask the database.
 pub fn body<F: Future>(body: F) -> impl Future<Output = F::Output> {
-    IN_BODY.scope((), body)
+    BYPASS.scope((), body)
+}
+
+/// Runs a read's body, in a way that shows its waiters that it is still being polled.
+pub fn watched<F: Future>(pulse: Option<&Pulse>, loader: F) -> impl Future<Output = F::Output> {
+    Pulse::watch(pulse, body(loader))
 }
 
 /// [`body`], for a method that is not async.
 pub fn body_blocking<R>(body: impl FnOnce() -> R) -> R {
-    IN_BODY.sync_scope((), body)
+    BYPASS.sync_scope((), body)
 }
+
+/// The most tags that an entry may have, not counting their kinds.
+const MOST_TAGS: usize = 1_000;
 
 /// `None` for a key that is never cached.
 fn key_id<K, V>(node: &Node, state: &RegionState, region: &Region<K, V>, key: &K) -> Option<Id> {
-    let bytes = (region.encode_key)(key);
-    if bytes.is_none() && state.counters.unstorable_keys.add(1) == 0 {
-        tracing::warn!(
-            region = state.name,
-            "a key is not equal to itself once serialized and deserialized, so it could pass for \
-             another and is not cached; look for `#[serde(skip)]`, `untagged` or `Some(None)`"
-        );
-    }
-    Some(Id::key(&node.app, state.name, &bytes?))
+    let id = if state.role == Role::Tag { Id::tag } else { Id::key };
+    (region.encode_key)(key)
+        .map(|bytes| id(&node.app, state.name, &bytes))
+        .or_else(|| unstorable_key(state))
 }
 
-/// A value's body for L2, which is empty if there is no L2.
+/// Adds the ids of `labels` and of their kinds to `known`. `None` if no entry can have these tags.
+fn tag_ids(node: &Node, state: &RegionState, known: &[Id], labels: &[Label]) -> Option<Vec<Id>> {
+    if labels.len() > MOST_TAGS {
+        count_unstorable(state, Unstorable::TooManyTags);
+        return None;
+    }
+    let mut ids = known.to_vec();
+    for label in labels {
+        ids.extend(label.ids(&node.app).or_else(|| unstorable_key(state))?);
+    }
+    ids.sort_unstable();
+    ids.dedup();
+    Some(ids)
+}
+
+fn unstorable_key<T>(state: &RegionState) -> Option<T> {
+    if state.counters.unstorable_keys.add(1) == 0 {
+        tracing::warn!(
+            region = state.name,
+            "a key or tag is not equal to itself once serialized and deserialized, so it could pass \
+             for another and is not cached; look for `#[serde(skip)]`, `untagged` or `Some(None)`"
+        );
+    }
+    None
+}
+
+/// A value's bytes for L2, which are none if it does not go there.
 fn seal<K, V>(
     node: &Node,
     state: &RegionState,
     region: &Region<K, V>,
     value: &V,
 ) -> Result<Bytes, Unstorable> {
-    if node.link.is_none() {
-        return Ok(Bytes::new());
+    let (Some(sealer), Some(_)) = (&region.sealer, &node.link) else { return Ok(Bytes::new()) };
+    (sealer.seal)(&node.codec, value, state.settings.max_value_size)
+        .inspect_err(|cause| count_unstorable(state, *cause))
+}
+
+fn count_unstorable(state: &RegionState, cause: Unstorable) {
+    if state.counters.unstorable_values.add(1) == 0 {
+        tracing::warn!(region = state.name, "a value was kept out of L2: {cause}");
     }
-    (region.sealer.seal)(&node.codec, value, state.settings.max_value_size).inspect_err(|cause| {
-        if state.counters.unstorable_values.add(1) == 0 {
-            tracing::warn!(region = state.name, "a value was kept out of L2: {cause}");
-        }
-    })
 }

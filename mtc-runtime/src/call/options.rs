@@ -1,15 +1,25 @@
-//! What an attribute's `when`, `ttl`, `version` and `value` come to.
+//! What an attribute's `when`, `ttl`, `version`, `tags` and `value` come to.
 
 use std::time::Duration;
 
-use crate::Region;
+use crate::{
+    Label, Region,
+    clock::{LONGEST, Moment},
+    protocol::State,
+};
 
 /// The settings of one call.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Options {
     pub(crate) when: bool,
-    pub(crate) ttl: Option<Duration>,
+    /// Until it is turned into `until`.
+    ttl: Option<Duration>,
+    until: Option<Moment>,
     version: Option<i64>,
+    pub(crate) tags: Option<Vec<Label>>,
+    /// Whether the attribute has tags that do not use `ret`, and tags that do.
+    early_tags: bool,
+    pub(crate) late_tags: bool,
 }
 
 impl Options {
@@ -17,22 +27,56 @@ impl Options {
     #[must_use]
     #[expect(clippy::new_without_default, reason = "only expansions make one")]
     pub const fn new() -> Self {
-        Self { when: true, ttl: None, version: None }
+        let (ttl, until, version) = (None, None, None);
+        Self { when: true, ttl, until, version, tags: None, early_tags: false, late_tags: false }
     }
 
     /// `when = ..`
     pub fn when(&mut self, when: bool) {
-        self.when = when;
+        self.when &= when;
     }
 
     /// `ttl = ..`
     pub fn ttl(&mut self, ttl: Duration) {
-        self.ttl = Some(ttl.min(crate::clock::LONGEST));
+        self.ttl = Some(ttl.min(LONGEST));
     }
 
     /// `version = ..`
     pub fn version(&mut self, version: &impl Version) {
         self.version = Some(version.to_i64());
+    }
+
+    /// The attribute has `tags`. A hit needs to know no more, and so does not compute them.
+    pub fn tagged(&mut self, without_ret: bool, with_ret: bool) {
+        (self.early_tags, self.late_tags) = (without_ret, with_ret);
+    }
+
+    /// One of `tags = [..]`.
+    pub fn tag(&mut self, tag: &impl AsLabel) {
+        self.tags.get_or_insert_default().push(tag.as_label().clone());
+    }
+
+    /// `tags = ..`, given an iterator.
+    pub fn tags(&mut self, tags: impl IntoIterator<Item: AsLabel>) {
+        self.tags
+            .get_or_insert_default()
+            .extend(tags.into_iter().map(|tag| tag.as_label().clone()));
+    }
+
+    /// An answer that was stored without the tags that this call would give it, say by a write,
+    /// would outlive their invalidation.
+    #[inline]
+    pub(crate) fn accepts(&self, state: State, tagged: bool) -> bool {
+        tagged || !(self.early_tags || (self.late_tags && state == State::Value))
+    }
+
+    /// A `ttl` may be the time left until something expires, so it runs from before it was computed.
+    pub(crate) fn start_ttl(&mut self, computed_after: Moment) {
+        self.until = self.ttl.take().map(|ttl| computed_after + ttl).or(self.until);
+    }
+
+    pub(crate) fn ttl_left(&self, now: Moment) -> Option<Duration> {
+        self.until.map(|until| until.since(now))
     }
 
     pub(crate) fn version_of<K, V>(&self, region: &Region<K, V>, value: Option<&V>) -> Option<i64> {
@@ -96,5 +140,28 @@ impl<V, Via, T: AsValue<V, Via>> AsValue<V, (Via,)> for &T {
 impl<V, Via, T: AsValue<V, Via>> AsValue<V, (Via,)> for &mut T {
     fn as_value(&self) -> &V {
         T::as_value(self)
+    }
+}
+
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a tag",
+    label = "not a tag",
+    note = "declare `static AUTHOR: Tag<i64> = Tag::new(\"author\");` and write `AUTHOR.of(id)`"
+)]
+pub trait AsLabel {
+    fn as_label(&self) -> &Label;
+}
+
+#[diagnostic::do_not_recommend]
+impl AsLabel for Label {
+    fn as_label(&self) -> &Label {
+        self
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: AsLabel> AsLabel for &T {
+    fn as_label(&self) -> &Label {
+        T::as_label(self)
     }
 }

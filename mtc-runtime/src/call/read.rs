@@ -1,27 +1,18 @@
-//! A read, up to the point where it has an answer or has to run its body.
+//! A read of one key.
 
 use std::{
     ops::ControlFlow::{self, Break, Continue},
     sync::Arc,
-    time::Duration,
 };
 
 use super::{
-    Options, key_id,
-    load::{Load, Loading},
-    lookup::Found,
+    Options,
+    fetch::{self, Fetch},
 };
 use crate::{
-    AsKey, Cache, Region, Returns, block_on,
-    clock::Moment,
-    context,
-    l1::{Held, Row, SharedRow},
-    node::{Boarding, Bound, Lead, Node, Outcome, Pulse, RegionState},
-    protocol::Id,
+    AsKey, Cache, Region, Returns, block_on, context,
+    node::{Bound, Node, Pulse},
 };
-
-/// How many loads of a key a call sees fail before it runs its own beside any others.
-pub(super) const PATIENCE: u32 = 2;
 
 /// Answers from L1, or else gives the rest of the read.
 #[inline]
@@ -30,181 +21,96 @@ pub fn read<K, V, R, Via>(
     cache: Option<&Cache>,
     key: &(impl AsKey<K, Via> + ?Sized),
     options: Options,
-) -> ControlFlow<R, Miss<K, V, R>>
+) -> ControlFlow<R, Read<K, V, R>>
 where
     K: Clone + Eq + Send + Sync + 'static,
     V: Clone + Send + Sync + 'static,
     R: Returns<V>,
 {
     let attempt = |node: &Arc<Node>, bound: &Bound| {
-        let state = &bound.state;
-        if !options.when || !bound.enabled || context::in_body() {
-            state.counters.bypassed.bump();
+        if fetch::bypasses(bound, &options) {
             return Continue(None);
         }
-        let slot = state.local.slot(key);
-        let held = trusted(node, state, slot);
-        let row = held.as_ref().and_then(|held| held.row.downcast_ref::<Row<K, V>>());
-        if let Some(row) = row.filter(|row| key.is_key(&row.key)) {
-            state.counters.l1_hits.bump();
-            return R::from_answer(row.value.clone()).map_or(Continue(None), Break);
+        let slot = bound.state.local.slot(key);
+        if let Some(answer) = fetch::from_l1::<K, V, Via>(node, &bound.state, slot, key, &options) {
+            return R::from_answer(answer).map_or(Continue(None), Break);
         }
-        state.counters.l1_misses.add(state.local.has_store().into());
-        Continue(Call::begin(node, state, region, key.to_key(), slot, options))
+        let mut fetch = Fetch::new(node, &bound.state, region);
+        Continue(fetch.want(key.to_key(), slot).then_some(fetch))
     };
     let outcome = context::with_node(cache.map(|cache| &*cache.0), |node| {
         node.regions.with(&region.spec, |bound| attempt(node, bound))
     });
-    let shape = Shape { from_answer: R::from_answer, into_answer: R::into_answer, value: R::value };
-    outcome.unwrap_or(Continue(None)).map_continue(|call| Miss { call, shape })
-}
-
-#[inline]
-fn trusted(node: &Node, state: &RegionState, slot: u64) -> Option<Arc<Held>> {
-    let held = state.local.get(slot)?;
-    let now = node.now();
-    (now < held.expires && node.trusts(state, &held.claim, now)).then_some(held)
+    let shape = Shape { from_answer: R::from_answer, into_answer: R::into_answer };
+    outcome.unwrap_or(Continue(None)).map_continue(|fetch| Read { fetch, options, shape })
 }
 
 /// [`Returns`], captured once, so that a wrong return type is one error and not one a step.
-pub(super) struct Shape<V, R> {
-    pub from_answer: fn(Option<V>) -> Option<R>,
-    pub into_answer: fn(R) -> Result<Option<V>, R>,
-    pub value: fn(&R) -> Option<&V>,
+struct Shape<V, R> {
+    from_answer: fn(Option<V>) -> Option<R>,
+    into_answer: fn(R) -> Result<Option<V>, R>,
 }
 
 /// A read that L1 could not answer.
-pub struct Miss<K: 'static, V: 'static, R> {
+pub struct Read<K: 'static, V: 'static, R> {
     /// `None` if the read bypasses the cache.
-    call: Option<Box<Call<K, V>>>,
+    fetch: Option<Box<Fetch<K, V>>>,
+    /// For the options that a hit has no use for.
+    pub options: Options,
     shape: Shape<V, R>,
 }
 
-impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync, R> Miss<K, V, R> {
-    /// Answers from another call's flight or from L2, or else gives the load to run.
-    pub async fn resolve(self) -> ControlFlow<R, Loading<K, V, R>> {
-        let Self { call, shape } = self;
-        let Some(call) = call else { return Continue(Loading::bypass(shape)) };
+impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync, R> Read<K, V, R> {
+    /// Answers from another call's flight or from L2, or else goes on to the body.
+    pub async fn resolve(mut self) -> ControlFlow<R, Self> {
+        let Some(fetch) = &mut self.fetch else { return Continue(self) };
         // Boxed, so that what only a miss needs is not part of every call's future.
-        match Box::pin(call.resolve()).await {
-            Resolved::Answer(answer) => match (shape.from_answer)(answer) {
-                Some(answer) => Break(answer),
-                None => Continue(Loading::bypass(shape)),
-            },
-            Resolved::Load(load) => Continue(Loading::new(load, shape)),
+        if !Box::pin(fetch.resolve(&self.options)).await {
+            return Continue(Self { fetch: None, ..self });
+        }
+        match fetch.answer(0).map(self.shape.from_answer) {
+            Some(Some(answer)) => Break(answer),
+            // There is no row, and the method has no way to say so but its own.
+            Some(None) => Continue(Self { fetch: None, ..self }),
+            None => Continue(self),
         }
     }
 
     /// [`resolve`](Self::resolve), for a method that is not async.
-    pub fn resolve_blocking(mut self) -> ControlFlow<R, Loading<K, V, R>> {
-        if let Some(call) = &mut self.call {
-            call.blocking = true;
-        }
+    pub fn resolve_blocking(mut self) -> ControlFlow<R, Self> {
+        Fetch::will_block(self.fetch.as_deref_mut());
         block_on(self.resolve())
     }
-}
 
-/// One read of one key.
-pub(super) struct Call<K: 'static, V: 'static> {
-    pub node: Arc<Node>,
-    pub state: Arc<RegionState>,
-    pub region: &'static Region<K, V>,
-    pub key: K,
-    pub id: Id,
-    pub slot: u64,
-    pub options: Options,
-    /// The time that the call may still spend on L2.
-    pub budget: Duration,
-    /// When it stops waiting for other loads.
-    pub deadline: Moment,
-    pub failures_seen: u32,
-    blocking: bool,
-}
-
-enum Resolved<K: 'static, V: 'static> {
-    Answer(Option<V>),
-    Load(Box<Load<K, V>>),
-}
-
-impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Call<K, V> {
-    #[inline(never)]
-    fn begin(
-        node: &Arc<Node>,
-        state: &Arc<RegionState>,
-        region: &'static Region<K, V>,
-        key: K,
-        slot: u64,
-        options: Options,
-    ) -> Option<Box<Self>> {
-        Some(Box::new(Self {
-            id: key_id(node, state, region, &key)?,
-            budget: node.settings.l2_timeout,
-            deadline: node.now() + state.settings.load_wait,
-            node: Arc::clone(node),
-            state: Arc::clone(state),
-            failures_seen: 0,
-            blocking: false,
-            region,
-            key,
-            slot,
-            options,
-        }))
+    pub fn pulse(&self) -> Option<&Pulse> {
+        self.fetch.as_ref()?.pulse()
     }
 
-    pub fn is_patient(&self) -> bool {
-        self.failures_seen < PATIENCE && self.node.now() < self.deadline
+    /// Gives the body's outcome back, or else goes on to store it. `with_ret` sets the options that
+    /// depend on the value.
+    pub fn finish(
+        mut self,
+        outcome: R,
+        with_ret: impl FnOnce(&V, &mut Options),
+    ) -> ControlFlow<R, Self> {
+        let Some(fetch) = &mut self.fetch else { return Break(outcome) };
+        let answer = (self.shape.into_answer)(outcome);
+        fetch.load_ended(answer.is_ok());
+        answer
+            .map_or_else(Break, Continue)
+            .map_continue(|value| fetch.loaded(0, value, with_ret))?;
+        Continue(self)
     }
 
-    async fn resolve(mut self: Box<Self>) -> Resolved<K, V> {
-        let lead = match self.join_or_lead().await {
-            Break(row) => return Resolved::Answer(value_of::<K, V>(&row)),
-            Continue(lead) => lead,
+    /// Gives what the body returned, or what a write stored in L2 while the body ran.
+    pub async fn store(self) -> R {
+        let Self { fetch: Some(mut fetch), shape, .. } = self else {
+            unreachable!("`finish` goes on only with a fetch")
         };
-        let found = match self.filled_meanwhile() {
-            Some(row) => Found::Answer(row),
-            None => Pulse::watch(Some(&lead.flight.pulse), self.look_up(&lead.flight)).await,
-        };
-        match found {
-            Found::Answer(row) => {
-                lead.end(Outcome::Answered(Arc::clone(&row)));
-                Resolved::Answer(value_of::<K, V>(&row))
-            }
-            Found::Nothing(lease) => Resolved::Load(Load::new(*self, lead, lease)),
-        }
+        Box::pin(fetch.store()).await;
+        let winner = fetch.answer(0).and_then(shape.from_answer);
+        winner
+            .or_else(|| fetch.own_answer(0).and_then(shape.from_answer))
+            .unwrap_or_else(|| unreachable!("its own answer came out of this very type"))
     }
-
-    async fn join_or_lead(&mut self) -> ControlFlow<SharedRow, Lead> {
-        loop {
-            let flight = match self.node.board(&self.state, self.id, self.is_patient()) {
-                Boarding::Lead(lead) => return Continue(lead),
-                Boarding::Join(flight) => flight,
-            };
-            if self.blocking && flight.pulse.parked_on_this_thread() {
-                self.node.end_flight(&flight, Outcome::Abandoned);
-            }
-            let wait = self.deadline.since(self.node.now());
-            match self.node.executor.within(wait, flight.outcome.wait()).await {
-                Some(Outcome::Answered(row)) => {
-                    self.state.counters.coalesced.bump();
-                    return Break(Arc::clone(row));
-                }
-                Some(Outcome::Abandoned) => {}
-                Some(Outcome::Failed) => self.failures_seen += 1,
-                None => self.failures_seen = PATIENCE,
-            }
-        }
-    }
-
-    /// A flight may have ended between this call's look at L1 and its boarding.
-    fn filled_meanwhile(&self) -> Option<SharedRow> {
-        let held = trusted(&self.node, &self.state, self.slot)?;
-        held.row.downcast_ref::<Row<K, V>>().filter(|row| row.key == self.key)?;
-        self.state.counters.coalesced.bump();
-        Some(Arc::clone(&held.row))
-    }
-}
-
-/// Only the one enabled declaration of a region makes rows, so they have its types.
-pub(super) fn value_of<K: 'static, V: Clone + 'static>(row: &SharedRow) -> Option<V> {
-    row.downcast_ref::<Row<K, V>>()?.value.clone()
 }

@@ -12,8 +12,10 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::{
     Options, key_id,
     options::AsValue,
+    outgoing::{self, Outgoing},
     probe::{Ending, Infallible, Probe},
     seal,
+    transaction::{Fate, Scope},
 };
 use crate::{
     AsKey, Cache, Region, Returns,
@@ -21,7 +23,7 @@ use crate::{
     context,
     l1::{Claim, Held, Row},
     node::{Bound, Intent, Node},
-    protocol::{Answer, Change, Id, State, Target, Token},
+    protocol::{Answer, Change, Envelope, Id, State, Token},
 };
 
 /// What a write does if its body succeeds.
@@ -45,12 +47,14 @@ pub struct Write<K: 'static, V: 'static> {
     region: &'static Region<K, V>,
     plan: Plan,
     cache: Option<Cache>,
-    key: Option<K>,
+    /// `None` until they are known.
+    keys: Option<Vec<K>>,
     value: Option<V>,
     /// Set by the attribute's `when`, `ttl` and `version`.
     pub options: Options,
     wrote: bool,
     new_row: bool,
+    transactional: bool,
     open: Option<Open>,
 }
 
@@ -58,7 +62,9 @@ pub struct Write<K: 'static, V: 'static> {
 struct Open {
     node: Arc<Node>,
     bound: Bound,
-    id: Option<Id>,
+    scope: Option<Arc<Scope>>,
+    /// Those of the keys that can be cached.
+    ids: Vec<Id>,
     era: u64,
     began: Moment,
     /// `None` if the write may not store an answer.
@@ -68,15 +74,27 @@ struct Open {
 }
 
 /// A write whose body has returned.
-pub struct Ended(Option<(Arc<Node>, Intent, Duration)>);
+#[derive(Default)]
+pub struct Ended {
+    writes: Vec<Outgoing>,
+    /// The time that it has had from L2 so far.
+    spent: Duration,
+}
+
+impl Drop for Ended {
+    /// A later write of the same method has panicked before they could go out together.
+    fn drop(&mut self) {
+        outgoing::send_in_doubt(std::mem::take(&mut self.writes));
+    }
+}
 
 impl<K, V> Write<K, V> {
     /// A write that has not begun.
     #[must_use]
     pub fn new(region: &'static Region<K, V>, plan: Plan) -> Self {
-        let (cache, key, value, open) = (None, None, None, None);
+        let (cache, keys, value, open, wrote, new_row, transactional) = Default::default();
         let options = Options::new();
-        Self { region, plan, cache, key, value, options, wrote: false, new_row: false, open }
+        Self { region, plan, cache, keys, value, options, wrote, new_row, transactional, open }
     }
 
     /// `cache = ..`
@@ -84,22 +102,57 @@ impl<K, V> Write<K, V> {
         self.cache = Some(cache.clone());
     }
 
-    /// `key = ..`
-    pub fn key<Via>(&mut self, key: &(impl AsKey<K, Via> + ?Sized)) {
+    /// `key = ..`. If it is given again and differs, both keys are invalidated.
+    pub fn key<Via>(&mut self, key: &(impl AsKey<K, Via> + ?Sized))
+    where
+        K: Eq,
+    {
         self.owned_key(key.to_key());
     }
 
     /// A key that the expansion put together from parts.
-    pub fn owned_key(&mut self, key: K) {
-        if let Some(open) = &mut self.open {
-            open.id = key_id(&open.node, &open.bound.state, self.region, &key);
+    pub fn owned_key(&mut self, key: K)
+    where
+        K: Eq,
+    {
+        let keys = self.keys.get_or_insert_default();
+        if keys.first() != Some(&key) {
+            keys.push(key);
+            self.identify();
         }
-        self.key = Some(key);
+    }
+
+    /// `keys = ..`
+    pub fn keys<Via>(&mut self, keys: impl IntoIterator<Item: AsKey<K, Via>>) {
+        let keys: Vec<_> = keys.into_iter().map(|key| key.to_key()).collect();
+        self.keys.get_or_insert_default().extend(keys);
+        self.identify();
+    }
+
+    fn identify(&mut self) {
+        if let (Some(open), Some(keys)) = (&mut self.open, &self.keys) {
+            let id = |key| key_id(&open.node, &open.bound.state, self.region, key);
+            open.ids = keys.iter().filter_map(id).collect();
+            open.ids.sort_unstable();
+            open.ids.dedup();
+        }
+    }
+
+    /// `transactional(..)`
+    pub fn transactional(&mut self) {
+        self.transactional = true;
     }
 
     /// `new_row`
     pub fn new_row(&mut self) {
         self.new_row = true;
+    }
+
+    /// The body has ended, and the options that use `ret` come next.
+    pub fn with_ret(&mut self, set: impl FnOnce(&mut Self)) {
+        let now = self.open.as_ref().map(|open| open.node.now()).unwrap_or_default();
+        set(self);
+        self.options.start_ttl(now);
     }
 
     /// Whether the body's outcome says that it wrote a row.
@@ -138,13 +191,14 @@ impl<K, V> Write<K, V> {
         }
     }
 
-    /// `None` if there is nothing to tell the cache: the key is unknown, or one that is never cached.
-    fn target(&self, open: &Open) -> Option<Target> {
-        let region = open.bound.state.id;
-        match self.plan {
-            Plan::Clear => Some(Target::Region(region)),
-            _ => open.id.map(|key| Target::Key { region, key }),
-        }
+    /// An invalidation of each key, or with `whole`, of the region.
+    fn invalidations(open: &Open, whole: bool) -> Vec<Outgoing> {
+        let state = &open.bound.state;
+        let keys = open.ids.iter().map(|id| state.target(*id));
+        let targets = keys.chain(whole.then(|| state.whole()));
+        let intents = targets
+            .map(|target| Intent::invalidation(Arc::clone(state), target, open.token.clone()));
+        intents.map(|intent| Outgoing { node: Arc::clone(&open.node), intent }).collect()
     }
 }
 
@@ -170,7 +224,8 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Send + Sync> Write<K, V> {
         self.open = context::with_node(self.cache.as_ref().map(|cache| &*cache.0), |node| {
             let bound = node.regions.with(&self.region.spec, Bound::clone);
             Open {
-                id: self.key.as_ref().and_then(|key| key_id(node, &bound.state, self.region, key)),
+                scope: Scope::current(),
+                ids: Vec::new(),
                 era: bound.state.local.era(),
                 began: node.now(),
                 generation: None,
@@ -180,6 +235,8 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Send + Sync> Write<K, V> {
                 bound,
             }
         });
+        self.options.start_ttl(self.open.as_ref().map(|open| open.began).unwrap_or_default());
+        self.identify();
     }
 
     /// A write that was `already_made` may be from before a recent clear, and so stores nothing.
@@ -193,6 +250,9 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Send + Sync> Write<K, V> {
             open.generation = Some(Token::NONE);
             return;
         };
+        if self.region.sealer.is_none() {
+            return;
+        }
         let mut generation = state.generation();
         if generation.is_none() {
             let replies =
@@ -208,45 +268,69 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Send + Sync> Write<K, V> {
     #[must_use]
     pub fn end(mut self) -> Ended {
         // A version or a codec is the user's code: should it panic, the write is still open.
-        let intent = self.intent();
-        Ended(self.open.take().zip(intent).map(|(open, intent)| (open.node, intent, open.budget)))
+        let (change, own) = self.change();
+        let Some(open) = self.open.take() else { return Ended::default() };
+        let mut writes = Self::invalidations(&open, self.plan == Plan::Clear);
+        if let [only] = &mut writes[..] {
+            (only.intent.change, only.intent.own) = (change, own);
+        }
+        let Open { node, bound, scope, budget, .. } = open;
+        if let Some(scope) = scope {
+            scope.hold(writes.drain(..).map(|write| (Fate::Uncommitted, write)));
+        } else if self.transactional {
+            if bound.state.counters.unscoped_writes.add(1) == 0 {
+                tracing::warn!(
+                    region = bound.state.name,
+                    "a `transactional` write ran outside a `transaction` scope, so the cache cannot \
+                     tell when it commits; it invalidates now, and again after `settle`"
+                );
+            }
+            for write in &mut writes {
+                node.doubt(&mut write.intent);
+            }
+        }
+        Ended { writes, spent: node.settings.l2_timeout.saturating_sub(budget) }
     }
 
-    fn intent(&mut self) -> Option<Intent> {
-        let open = self.open.as_ref()?;
-        let (region, target, token) =
-            (Arc::clone(&open.bound.state), self.target(open)?, open.token.clone());
-        let version =
-            self.options.version_of(self.region, self.value.as_ref()).filter(|_| self.wrote);
+    fn change(&mut self) -> (Change, Option<(u64, Held)>) {
+        let one_row = self.wrote && self.keys.as_ref().is_some_and(|keys| keys.len() == 1);
+        let version = self.options.version_of(self.region, self.value.as_ref()).filter(|_| one_row);
         let deleted = self.plan == Plan::Delete && self.options.when;
         let floor = version.map(|version| version.saturating_add(deleted.into()));
-        let (change, own) = match version.and_then(|version| self.answer(version)) {
+        match version.and_then(|version| self.answer(version)) {
             Some((change, own)) => (change, Some(own)),
             None => (Change::Invalidate { floor }, None),
-        };
-        Some(Intent { region, target, change, own, _open: token })
+        }
     }
 
     /// What L2 and this node's L1 are to hold, unless the write can only invalidate.
     fn answer(&mut self, version: i64) -> Option<(Change, (u64, Held))> {
         let open = self.open.as_ref().filter(|_| self.options.when)?;
         let (node, region, generation) = (&open.node, &open.bound.state, open.generation?);
-        let (state, ttl, body) = if self.plan == Plan::Delete {
+        let (wall, now) = (node.executor.clock.wall(), node.now());
+        let own_ttl = self.options.ttl_left(now);
+        let (state, ttl, sealed) = if self.plan == Plan::Delete {
             (State::Tombstone, region.settings.tombstone_ttl, Bytes::new())
         } else {
-            let ttl =
-                Some(node.value_ttl(region, self.options.ttl)).filter(|ttl| !ttl.is_zero())?;
-            (State::Value, ttl, seal(node, region, self.region, self.value.as_ref()?).ok()?)
+            let ttl = node.jittered(region, own_ttl.unwrap_or(region.settings.ttl));
+            let value = self.value.as_ref().filter(|_| !ttl.is_zero())?;
+            (State::Value, ttl, seal(node, region, self.region, value).ok()?)
         };
+        let body =
+            Envelope { not_after: own_ttl.map(|_| wall + millis(ttl)), tags: None }.around(&sealed);
         let version = Some(version);
         let answer = Answer { version, ttl: millis(ttl), serial: node.token(), generation, body };
         let change =
             if state == State::Value { Change::Put(answer) } else { Change::Delete(answer) };
-        let row = Row { key: self.key.clone()?, value: self.value.take() };
+        let row = Row { key: self.keys.as_ref()?.first()?.clone(), value: self.value.take() };
         let slot = region.local.slot(&row.key);
-        let claim = Claim { era: open.era, ..region.local.claim(open.id?, open.began) };
-        let expires = node.now() + ttl.min(region.settings.l1_ttl);
-        Some((change, (slot, Held { claim, expires, state, version, row: Arc::new(row) })))
+        let claim =
+            Claim { era: open.era, ..region.local.claim(*open.ids.first()?, open.began, 0) };
+        let expires = now + ttl.min(region.settings.l1_ttl);
+        Some((
+            change,
+            (slot, Held { claim, expires, state, version, row: Arc::new(row), tags: None }),
+        ))
     }
 }
 
@@ -254,19 +338,19 @@ impl<K, V> Drop for Write<K, V> {
     /// The body failed, panicked or was cancelled, and the database may have changed all the same.
     fn drop(&mut self) {
         let Some(open) = self.open.take() else { return };
-        let state = &open.bound.state;
-        if let Some(target) = self.target(&open) {
-            open.node.doubt(state, target);
-        } else if self.key.is_none() && !self.new_row {
-            if state.counters.keyless_failures.add(1) == 0 {
-                tracing::warn!(
-                    region = state.name,
-                    "a write failed before `ret` could tell its key, so the region is cleared; take \
-                     the key from the arguments, or mark an insert with `new_row`"
-                );
-            }
-            open.node.doubt(state, Target::Region(state.id));
+        let keyless = self.keys.is_none() && self.plan != Plan::Clear && !self.new_row;
+        if keyless && open.bound.state.counters.keyless_failures.add(1) == 0 {
+            tracing::warn!(
+                region = open.bound.state.name,
+                "a write failed before `ret` could tell its key, so the region is cleared; take \
+                 the key from the arguments, or mark an insert with `new_row`"
+            );
         }
+        let writes = Self::invalidations(&open, keyless || self.plan == Plan::Clear);
+        if let Some(scope) = &open.scope {
+            return scope.hold(writes.into_iter().map(|write| (Fate::InDoubt, write)));
+        }
+        outgoing::send_in_doubt(writes);
     }
 }
 
@@ -282,25 +366,14 @@ pub fn finish<R, T, const N: usize, E: FnOnce() -> [Ended; N]>(
         Ok(success) => success,
         Err(failure) => return Break(failure),
     };
-    let deliveries = submit(end().into());
+    let ended = end();
+    let spent = ended.iter().map(|ended| ended.spent).sum();
+    let delivery = outgoing::send(
+        ended.into_iter().flat_map(|mut ended| std::mem::take(&mut ended.writes)).collect(),
+        spent,
+    );
     Continue(async move {
-        for delivery in deliveries {
-            let _ = delivery.await;
-        }
+        delivery.await;
         join(success)
     })
-}
-
-fn submit(writes: Vec<Ended>) -> Vec<tokio::task::JoinHandle<Option<()>>> {
-    let mut batches: Vec<(Arc<Node>, Vec<Intent>, Duration)> = Vec::new();
-    for (node, intent, left) in writes.into_iter().filter_map(|ended| ended.0) {
-        match batches.iter_mut().find(|batch| Arc::ptr_eq(&batch.0, &node)) {
-            Some((_, intents, budget)) => {
-                intents.push(intent);
-                *budget = budget.saturating_sub(node.settings.l2_timeout.saturating_sub(left));
-            }
-            None => batches.push((node, vec![intent], left)),
-        }
-    }
-    batches.into_iter().filter_map(|(node, intents, budget)| node.submit(intents, budget)).collect()
 }

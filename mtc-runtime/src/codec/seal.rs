@@ -18,11 +18,13 @@ pub(crate) enum Unstorable {
     NotDecoded,
     #[error(
         "it is not equal to itself once encoded and decoded; look for `#[serde(skip)]`, \
-         `Some(None)` or NaN, and cache a type without them"
+         `Some(None)` or NaN, or make the region `local_only`"
     )]
     Changed,
     #[error("it is larger than `max_value_size`; raise that, or cache less")]
     TooLarge,
+    #[error("it has more than a thousand tags; give it fewer and broader ones")]
+    TooManyTags,
 }
 
 /// A value type's serde code, captured where the region is declared.

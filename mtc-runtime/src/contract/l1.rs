@@ -8,7 +8,7 @@ use crate::{
 
 fn entry() -> L1Entry {
     let ticket = Tickets::default().take(Id::region("", ""));
-    let claim = Claim { ticket, era: 0, began: Moment::default() };
+    let claim = Claim { ticket, era: 0, tag_writes: 0, began: Moment::default() };
     let row = Arc::new(());
     L1Entry(Arc::new(Held {
         claim,
@@ -16,6 +16,7 @@ fn entry() -> L1Entry {
         state: State::Value,
         version: None,
         row,
+        tags: None,
     }))
 }
 

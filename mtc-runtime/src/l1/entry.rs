@@ -15,6 +15,8 @@ pub(crate) struct Held {
     pub state: State,
     pub version: Option<i64>,
     pub row: SharedRow,
+    /// Where the node notes writes of its tags. `None` if whoever stored it gave it no `tags`.
+    pub tags: Option<Box<[u16]>>,
 }
 
 /// A key with its value, or with the news that it has none.
@@ -34,6 +36,8 @@ pub(crate) struct Claim {
     pub ticket: Arc<Ticket>,
     /// Ended by a clear or a resync.
     pub era: u64,
+    /// How many writes of tags the node had heard of. A later one of its own tags ends it.
+    pub tag_writes: u64,
     /// The answer reflects every write that had reached L2 by then.
     pub began: Moment,
 }

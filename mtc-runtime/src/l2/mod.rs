@@ -24,7 +24,7 @@ pub trait L2Store: Send + Sync + 'static {
     /// start-up and after every failure.
     async fn connect(&self) -> Result<(), L2Error>;
 
-    /// Runs the commands, in one round trip if it can, and gives a reply for each, in their order.
+    /// Runs the commands in their order, in one round trip if it can, and gives a reply for each.
     ///
     /// Each command is one atomic step: read [`Command::key`], call [`Command::apply`], make the
     /// change that it returns, and publish [`Command::message`] if there is one. After an error,
@@ -57,7 +57,7 @@ pub enum L2Error {
     /// The store is out of reach or out of order. The cache leaves it alone until it is back.
     #[error("{0}")]
     Unavailable(String),
-    /// The store has no room, but still answers reads and drops keys. The cache goes on using it.
+    /// The store has no room for this, but still answers reads. The cache goes on using it.
     #[error("{0}")]
     Full(String),
     /// The store turns these settings down: a wrong password, say. At start-up this fails the

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Link, Node, RegionState};
+use super::{Link, Node, RegionState, link::ROUND_TRIP_COMMANDS};
 use crate::{
     clock::millis,
     l2::{Command, Reply},
@@ -37,22 +37,50 @@ impl Node {
         link.on_generation(region.id, Op::Generation { fresh: self.token(), keep_for })
     }
 
+    /// Asks for the generation of a tag, which is to outlast an entry that has `ttl` to live.
+    pub fn tag_command(&self, link: &Link, tag: Id, ttl: Duration) -> Command {
+        link.on_generation(
+            tag,
+            Op::Generation { fresh: self.token(), keep_for: millis(ttl).max(1) },
+        )
+    }
+
+    pub fn any_tag_command(&self, link: &Link) -> Command {
+        self.tag_command(link, Id::any_tag(&self.app), LEAST_GENERATION_LIFE)
+    }
+
+    /// Ends with one command for each write.
+    ///
+    /// A load learns some tags only from its value. The generation that all tags share is replaced
+    /// ahead of theirs, so that a load which finds it unchanged knows that it has missed no write.
+    pub fn write_commands(&self, link: &Link, writes: Vec<(Target, Change)>) -> Vec<Command> {
+        let any_tag = writes.iter().any(|(target, _)| matches!(target, Target::Tag { .. }));
+        let any_tag = any_tag.then(|| {
+            let (fresh, keep_for) = (self.token(), millis(LEAST_GENERATION_LIFE));
+            link.on_generation(Id::any_tag(&self.app), Op::Rotate { fresh, keep_for, settle: 0 })
+        });
+        let writes =
+            writes.into_iter().map(|(target, change)| self.write_command(link, target, change));
+        any_tag.into_iter().chain(writes).collect()
+    }
+
     /// Every write is announced, also one that will lose: a load may have stored its version first,
     /// while a peer's L1 is older still.
-    pub fn write_command(&self, link: &Link, target: Target, change: Change) -> Command {
+    fn write_command(&self, link: &Link, target: Target, change: Change) -> Command {
         let region = self.regions.by_id(target.region());
         let settings = region.map_or(self.settings.regions, |region| region.settings);
         let settle = millis(self.settings.settle);
+        let rotate = |life| {
+            let (fresh, keep_for) = (self.token(), millis(life));
+            (link.on_generation(target.id(), Op::Rotate { fresh, keep_for, settle }), fresh)
+        };
         let (command, generation) = match target {
             Target::Key { key, .. } => {
                 let fence_for = millis(settings.tombstone_ttl);
                 (link.on_entry(key, Op::Write { change, fence_for, settle }), Token::NONE)
             }
-            Target::Region(id) => {
-                let (fresh, keep_for) =
-                    (self.token(), millis(settings.ttl.max(LEAST_GENERATION_LIFE)));
-                (link.on_generation(id, Op::Rotate { fresh, keep_for, settle }), fresh)
-            }
+            Target::Region(_) => rotate(settings.ttl.max(LEAST_GENERATION_LIFE)),
+            Target::Tag { .. } => rotate(settings.ttl),
         };
         let message = Message::Written { sender: self.id, target, generation };
         Command { message: Some((Arc::clone(&link.channel), message.encode())), ..command }
@@ -64,28 +92,37 @@ impl Node {
         commands: Vec<Command>,
         budget: &mut Duration,
     ) -> Option<Vec<Reply>> {
-        self.link.as_ref().filter(|link| link.admits())?;
+        self.link.as_ref().filter(|link| link.admits() && self.executor.can_be_awaited())?;
         let (node, limit) = (Arc::clone(self), *budget);
+        let round_trips = u32::try_from(commands.len().div_ceil(ROUND_TRIP_COMMANDS)).ok()?.max(1);
         let exchange = self.executor.spawn(async move {
             let began = node.now();
             let replies = node.link.as_ref()?.exchange(&commands, limit).await;
             Some((replies, node.now().since(began)))
         });
         let (replies, took) = exchange.await.ok()???;
-        *budget = limit.saturating_sub(took);
+        *budget = limit.saturating_sub(took / round_trips);
         replies
     }
 
-    /// Extends leases, or with a zero span releases them. Nobody waits: a lease lapses by itself.
+    /// Extends leases, or with a zero span releases them. Nobody waits for it.
     pub fn renew(self: &Arc<Self>, leases: impl IntoIterator<Item = (Id, Token)>, span: Duration) {
-        let Some(link) = self.link.as_ref().filter(|link| link.admits()) else { return };
-        let renewal = |(id, lease)| link.on_entry(id, Op::Renew { lease, lease_for: millis(span) });
-        let commands: Vec<_> = leases.into_iter().map(renewal).collect();
-        if !commands.is_empty() {
-            let node = Arc::clone(self);
-            self.executor.spawn(async move {
-                node.link.as_ref()?.exchange(&commands, node.settings.l2_timeout).await
-            });
+        let (leases, node): (Vec<_>, _) = (leases.into_iter().collect(), Arc::clone(self));
+        if leases.is_empty() {
+            return;
         }
+        self.executor.spawn(async move {
+            let link = node.link.as_ref()?;
+            let renewal =
+                |&(id, lease)| link.on_entry(id, Op::Renew { lease, lease_for: millis(span) });
+            let commands: Vec<_> = leases.iter().map(renewal).collect();
+            if link.exchange(&commands, node.settings.l2_timeout).await.is_none() && span.is_zero()
+            {
+                let mut unreleased = link.unreleased.lock();
+                let room = ROUND_TRIP_COMMANDS.saturating_sub(unreleased.len());
+                unreleased.extend(leases.into_iter().take(room));
+            }
+            Some(())
+        });
     }
 }

@@ -27,6 +27,17 @@ pub(crate) struct Intent {
     pub _open: TaskTrackerToken,
 }
 
+impl Intent {
+    pub fn invalidation(region: Arc<RegionState>, target: Target, open: TaskTrackerToken) -> Self {
+        Self { region, target, change: Change::Invalidate { floor: None }, own: None, _open: open }
+    }
+
+    /// Drops the answer, and with it the version, which may have been rolled back.
+    pub fn only_invalidate(&mut self) {
+        (self.change, self.own) = (Change::Invalidate { floor: None }, None);
+    }
+}
+
 impl Node {
     /// Starts the delivery at once, so that it goes on whatever becomes of the caller.
     pub fn submit(
@@ -34,14 +45,18 @@ impl Node {
         intents: Vec<Intent>,
         budget: Duration,
     ) -> Option<JoinHandle<Option<()>>> {
-        self.submit_holding(intents, budget, None)
+        if !self.executor.can_be_awaited() {
+            self.submit_unawaited(intents);
+            return None;
+        }
+        self.submit_holding(intents, budget, Vec::new())
     }
 
     fn submit_holding(
         self: &Arc<Self>,
         intents: Vec<Intent>,
         budget: Duration,
-        hold: Option<Hold>,
+        holds: Vec<Hold>,
     ) -> Option<JoinHandle<Option<()>>> {
         if self.link.is_none() {
             for intent in intents {
@@ -54,26 +69,36 @@ impl Node {
             if let Some(link) = &node.link {
                 node.deliver(link, intents, budget).await;
             }
-            drop(hold);
+            drop(holds);
         }))
     }
 
-    /// A write has failed or was cancelled, and nobody waits: invalidates now, and again once it can
-    /// no longer commit.
-    pub fn doubt(self: &Arc<Self>, region: &Arc<RegionState>, target: Target) {
-        self.doubts.add(target, self.now() + self.settings.settle, self.writes.token());
-        let hold = self.pending.hold(target);
-        if self.link.is_some() {
-            region.forget(target);
+    /// For a caller that cannot wait. This node's reads see the writes from now on all the same.
+    pub fn submit_unawaited(self: &Arc<Self>, intents: Vec<Intent>) {
+        let holds = if self.link.is_some() { self.withhold(&intents) } else { Vec::new() };
+        self.submit_holding(intents, self.settings.l2_timeout, holds);
+    }
+
+    /// Each target is pending before it is forgotten, so no read refills L1 from L2 in between.
+    fn withhold(&self, intents: &[Intent]) -> Vec<Hold> {
+        let holds = intents.iter().map(|intent| self.pending.hold(intent.target)).collect();
+        for intent in intents {
+            self.forget(intent.target);
         }
-        let intent = invalidation(Arc::clone(region), target, self.writes.token());
-        self.submit_holding(vec![intent], self.settings.l2_timeout, Some(hold));
+        holds
+    }
+
+    /// The write may not have committed, or may yet: it invalidates, and does so again once it can
+    /// no longer commit.
+    pub fn doubt(&self, intent: &mut Intent) {
+        intent.only_invalidate();
+        self.doubts.add(intent.target, self.now() + self.settings.settle, self.writes.token());
     }
 
     /// Sends the second invalidations that are due by `moment`.
     pub async fn resolve_doubts(self: &Arc<Self>, moment: Moment) {
         let mut due = self.doubts.take_due(moment).into_iter().filter_map(|(target, open)| {
-            Some(invalidation(self.regions.by_id(target.region())?, target, open))
+            Some(Intent::invalidation(self.regions.by_id(target.region())?, target, open))
         });
         loop {
             let batch: Vec<_> = due.by_ref().take(self.settings.replay_batch).collect();
@@ -86,10 +111,18 @@ impl Node {
         }
     }
 
-    async fn deliver(&self, link: &Link, intents: Vec<Intent>, budget: Duration) {
-        let write =
-            |intent: &Intent| self.write_command(link, intent.target, intent.change.clone());
-        let mut commands: Vec<_> = intents.iter().map(write).collect();
+    async fn deliver(&self, link: &Link, mut intents: Vec<Intent>, budget: Duration) {
+        // Floors have lapsed by now, so the row may have been deleted and begun again at a lower version.
+        let overdue =
+            |(_, own): &mut (u64, Held)| own.claim.began + self.settings.settle <= self.now();
+        for intent in &mut intents {
+            if intent.own.take_if(overdue).is_some() {
+                intent.change = Change::Invalidate { floor: intent.change.floor() };
+            }
+        }
+        let writes = intents.iter().map(|intent| (intent.target, intent.change.clone()));
+        let mut commands = self.write_commands(link, writes.collect());
+        let first = commands.len() - intents.len();
         let check = self.generation_to_check(&intents);
         commands.extend(check.iter().map(|(region, _)| self.generation_command(link, region)));
         let Some(replies) = link.exchange(&commands, budget).await else {
@@ -98,7 +131,9 @@ impl Node {
         if let (Some((region, era)), Some(reply)) = (check, replies.last()) {
             region.learn(reply, era, self.now());
         }
-        for ((intent, command), reply) in intents.into_iter().zip(&commands).zip(replies) {
+        for (intent, (command, reply)) in
+            intents.into_iter().zip(commands.iter().zip(replies).skip(first))
+        {
             self.conclude(intent, command, reply.granted);
         }
     }
@@ -119,13 +154,15 @@ impl Node {
         let Intent { region, target, own, .. } = intent;
         let counters = &region.counters;
         if granted { &counters.l2_writes_accepted } else { &counters.l2_writes_rejected }.bump();
-        let own = own.filter(|_| granted && !self.pending.covers(target));
+        let own = own.filter(|_| {
+            granted && ![target.id(), region.id].iter().any(|id| self.pending.covers(*id))
+        });
         match (target, own, &command.op) {
             (Target::Key { key, .. }, Some((slot, held)), _) => {
                 region.count_fill(region.local.replace(key, slot, held));
             }
-            (_, _, Op::Rotate { fresh, .. }) => self.cleared(&region, *fresh),
-            _ => region.forget(target),
+            (Target::Region(_), _, Op::Rotate { fresh, .. }) => self.cleared(&region, *fresh),
+            _ => self.forget(target),
         }
     }
 
@@ -139,16 +176,11 @@ impl Node {
         }));
     }
 
-    /// Each key is pending before it is forgotten, so no read refills L1 from L2 in between.
     async fn defer(&self, intents: Vec<Intent>) {
-        let _holds: Vec<_> =
-            intents.iter().map(|intent| self.pending.hold(intent.target)).collect();
-        for intent in &intents {
-            intent.region.counters.l2_writes_failed.bump();
-            intent.region.forget(intent.target);
-        }
+        let _holds = self.withhold(&intents);
         let deadline = outbox::deadline();
         for Intent { region, target, change, .. } in &intents {
+            region.counters.l2_writes_failed.bump();
             let subject = target.to_subject();
             let saved = outbox::bounded(deadline, self.outbox.save(&subject, change.floor())).await;
             if self.pending.owe(*target, saved.is_ok()) {
@@ -174,12 +206,8 @@ impl Node {
             {
                 region.count_fill(region.local.replace(key, slot, own));
             }
-            _ => region.forget(target),
+            _ => self.forget(target),
         }
         arbiter.written(target, now + settle);
     }
-}
-
-fn invalidation(region: Arc<RegionState>, target: Target, open: TaskTrackerToken) -> Intent {
-    Intent { region, target, change: Change::Invalidate { floor: None }, own: None, _open: open }
 }

@@ -21,11 +21,7 @@ impl Doubts {
     pub fn add(&self, target: Target, at: Moment, open: TaskTrackerToken) {
         let mut due = self.due.lock();
         let fits = due.len() < self.capacity || due.contains_key(&target);
-        if fits {
-            due.insert(target, (at, open));
-        } else {
-            due.insert(Target::Region(target.region()), (at, open));
-        }
+        due.insert(if fits { target } else { target.whole() }, (at, open));
     }
 
     pub fn take_due(&self, now: Moment) -> Vec<(Target, TaskTrackerToken)> {

@@ -7,7 +7,7 @@ use tokio::sync::SetOnce;
 
 use super::{Node, Pulse, RegionState};
 use crate::{
-    l1::{Claim, SharedRow},
+    l1::{Claim, Held},
     protocol::{Id, Token},
 };
 
@@ -18,22 +18,28 @@ pub(crate) struct Flights(Mutex<Table>);
 struct Table {
     /// The flight that a new call may join, for each key.
     latest: HashMap<Id, Arc<Flight>>,
-    /// Every flight that has a leader, by its address.
-    led: HashMap<usize, Arc<Flight>>,
+    /// Every call that leads flights, by its address.
+    crews: HashMap<usize, Arc<Crew>>,
 }
 
 pub(crate) struct Flight {
     pub id: Id,
     pub claim: Claim,
-    pub pulse: Pulse,
+    pub pulse: Arc<Pulse>,
     pub outcome: SetOnce<Outcome>,
     /// The lease in L2 that this flight holds or has asked for.
     pub lease: Mutex<Option<Token>>,
 }
 
+/// The flights of one call.
+pub(crate) struct Crew {
+    pub pulse: Arc<Pulse>,
+    pub flights: Vec<Arc<Flight>>,
+}
+
 #[derive(Clone)]
 pub(crate) enum Outcome {
-    Answered(SharedRow),
+    Answered(Arc<Held>),
     /// The load ended with nothing to share: an error, a panic, or a value that is not for caching.
     Failed,
     /// The leader was dropped, or is no longer polled.
@@ -41,67 +47,97 @@ pub(crate) enum Outcome {
 }
 
 pub(crate) enum Boarding {
-    Join(Arc<Flight>),
+    /// The flights that some of the keys have already, by the keys' places.
+    Join(Vec<(usize, Arc<Flight>)>),
+    /// A flight for each key.
     Lead(Lead),
 }
 
-/// A leader's hold on its flight. However it is dropped, waiters go on and the lease is released.
+/// A leader's hold on its flights. However it is dropped, waiters go on and leases are released.
 pub(crate) struct Lead {
     node: Arc<Node>,
-    pub flight: Arc<Flight>,
+    pub crew: Arc<Crew>,
 }
 
 impl Flights {
-    pub fn led(&self) -> Vec<Arc<Flight>> {
-        self.0.lock().led.values().cloned().collect()
+    pub fn crews(&self) -> Vec<Arc<Crew>> {
+        self.0.lock().crews.values().cloned().collect()
     }
 }
 
 impl Node {
-    /// A `patient` call joins the key's flight, unless a write has spoiled it or it is too old to
-    /// trust or to wait for. Any other call leads a flight that nobody joins.
-    pub fn board(self: &Arc<Self>, region: &RegionState, id: Id, patient: bool) -> Boarding {
-        let now = self.now();
-        let claim = region.local.claim(id, now);
+    /// A `patient` call joins flights that are neither spoiled, by a write of their key or of one of
+    /// its `tags`, nor too old to trust or to wait for. Any other call leads flights that nobody joins.
+    ///
+    /// A call leads all of its keys or none. So no leader waits for a flight, and no waits form a ring.
+    pub fn board(
+        self: &Arc<Self>,
+        region: &RegionState,
+        ids: &[Id],
+        tags: Option<&[u16]>,
+        patient: bool,
+    ) -> Boarding {
+        let (now, tag_writes) = (self.now(), self.tags.count());
+        let claims: Vec<_> =
+            ids.iter().map(|id| region.local.claim(*id, now, tag_writes)).collect();
+        let joinable = |flight: &&Arc<Flight>| {
+            patient
+                && !flight.outcome.initialized()
+                && now < flight.claim.began + region.settings.load_wait
+                && self.trusts(region, &flight.claim, now)
+                && self.tags.untouched(tags, flight.claim.tag_writes)
+        };
         let mut table = self.flights.0.lock();
-        if let Some(flight) = table.latest.get(&id).filter(|_| patient)
-            && !flight.outcome.initialized()
-            && now < flight.claim.began + region.settings.load_wait
-            && self.trusts(region, &flight.claim, now)
-        {
-            return Boarding::Join(Arc::clone(flight));
+        let joined = ids.iter().enumerate().filter_map(|(place, id)| {
+            table.latest.get(id).filter(joinable).map(|flight| (place, Arc::clone(flight)))
+        });
+        let joined: Vec<_> = joined.collect();
+        if !joined.is_empty() {
+            return Boarding::Join(joined);
         }
-        let (pulse, outcome, lease) = Default::default();
-        let flight = Arc::new(Flight { id, claim, pulse, outcome, lease });
-        table.led.insert(Arc::as_ptr(&flight).addr(), Arc::clone(&flight));
+        let pulse = Arc::<Pulse>::default();
+        let flights = ids.iter().zip(claims).map(|(&id, claim)| {
+            let (outcome, lease) = Default::default();
+            Arc::new(Flight { id, claim, pulse: Arc::clone(&pulse), outcome, lease })
+        });
+        let crew = Arc::new(Crew { flights: flights.collect(), pulse });
+        table.crews.insert(Arc::as_ptr(&crew).addr(), Arc::clone(&crew));
         if patient {
-            table.latest.insert(id, Arc::clone(&flight));
+            table.latest.extend(crew.flights.iter().map(|flight| (flight.id, Arc::clone(flight))));
         }
-        Boarding::Lead(Lead { node: Arc::clone(self), flight })
+        Boarding::Lead(Lead { node: Arc::clone(self), crew })
     }
 
-    /// The lease goes first, so that a waiter who takes over finds it free.
-    pub fn end_flight(self: &Arc<Self>, flight: &Flight, outcome: Outcome) {
-        let lease = flight.lease.lock().take();
-        self.renew(lease.map(|lease| (flight.id, lease)), Duration::ZERO);
-        let _ = flight.outcome.set(outcome);
+    pub fn release_leases(self: &Arc<Self>, flights: &[Arc<Flight>]) {
+        let leases =
+            flights.iter().filter_map(|flight| Some((flight.id, flight.lease.lock().take()?)));
+        self.renew(leases, Duration::ZERO);
+    }
+
+    /// Ends those that have not ended. The leases go first, so that a waiter finds them free.
+    pub fn end_flights(self: &Arc<Self>, flights: &[Arc<Flight>], outcome: &Outcome) {
+        self.release_leases(flights);
+        for flight in flights {
+            let _ = flight.outcome.set(outcome.clone());
+        }
     }
 }
 
 impl Lead {
-    pub fn end(&self, outcome: Outcome) {
-        self.node.end_flight(&self.flight, outcome);
+    pub fn end_all(&self, outcome: &Outcome) {
+        self.node.end_flights(&self.crew.flights, outcome);
     }
 }
 
 impl Drop for Lead {
     fn drop(&mut self) {
-        self.end(if std::thread::panicking() { Outcome::Failed } else { Outcome::Abandoned });
+        self.end_all(if std::thread::panicking() { &Outcome::Failed } else { &Outcome::Abandoned });
         let mut table = self.node.flights.0.lock();
-        table.led.remove(&Arc::as_ptr(&self.flight).addr());
-        if table.latest.get(&self.flight.id).is_some_and(|latest| Arc::ptr_eq(latest, &self.flight))
-        {
-            table.latest.remove(&self.flight.id);
+        table.crews.remove(&Arc::as_ptr(&self.crew).addr());
+        for flight in &self.crew.flights {
+            if table.latest.get(&flight.id).is_some_and(|latest| Arc::ptr_eq(latest, flight)) {
+                table.latest.remove(&flight.id);
+            }
         }
     }
 }

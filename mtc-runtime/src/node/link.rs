@@ -1,20 +1,27 @@
 //! The way to L2, and the breaker on it.
 
 use futures_util::FutureExt;
+use parking_lot::Mutex;
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 use tokio::sync::watch;
 
 use crate::{
     l2::{Command, L2Error, L2Store, Reply},
-    protocol::Token,
+    protocol::{Id, Token},
     settings::Settings,
 };
+
+/// Redis runs this many scripts in a small part of the default timeout.
+pub(super) const ROUND_TRIP_COMMANDS: usize = 2_500;
 
 pub(crate) struct Link {
     pub store: Box<dyn L2Store>,
     pub prefix: String,
     pub channel: Arc<str>,
     pub health: watch::Sender<Health>,
+    /// Leases that L2 may have granted and could not be told to end. Releasing them when it is back
+    /// spares other nodes the wait for them to lapse.
+    pub unreleased: Mutex<Vec<(Id, Token)>>,
     breaker: bool,
 }
 
@@ -37,6 +44,7 @@ impl Link {
             prefix: prefix.to_owned(),
             channel: channel.into(),
             health: watch::Sender::default(),
+            unreleased: Mutex::default(),
             breaker: settings.breaker,
         }
     }
@@ -50,12 +58,19 @@ impl Link {
         !self.breaker || self.is_up()
     }
 
-    /// One round trip, unless the breaker is open. Runs on the executor.
+    /// One round trip, or for very many commands several with a `limit` each, unless the breaker is
+    /// open. Runs on the executor.
     pub async fn exchange(&self, commands: &[Command], limit: Duration) -> Option<Vec<Reply>> {
         if !self.admits() {
             return None;
         }
-        self.send(commands, limit).await.inspect_err(|error| self.failed(error)).ok()
+        let mut replies = Vec::with_capacity(commands.len());
+        for chunk in commands.chunks(ROUND_TRIP_COMMANDS) {
+            replies.extend(
+                self.send(chunk, limit).await.inspect_err(|error| self.failed(error)).ok()?,
+            );
+        }
+        Some(replies)
     }
 
     /// One round trip, whatever the breaker says. Runs on the executor.
@@ -66,7 +81,7 @@ impl Link {
     }
 
     /// Opens the breaker, and logs each cause once in a row. A full store stays in use: it still
-    /// answers reads and drops what a write replaced, and says no at once.
+    /// answers reads, and says no at once.
     pub fn failed(&self, error: &L2Error) {
         let full = matches!(error, L2Error::Full(_));
         let mut news = false;

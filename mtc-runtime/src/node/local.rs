@@ -58,8 +58,8 @@ impl Local {
         self.era.load(Acquire)
     }
 
-    pub fn claim(&self, id: Id, began: Moment) -> Claim {
-        Claim { era: self.era(), ticket: self.tickets.take(id), began }
+    pub fn claim(&self, id: Id, began: Moment, tag_writes: u64) -> Claim {
+        Claim { tag_writes, era: self.era(), ticket: self.tickets.take(id), began }
     }
 
     #[inline]
@@ -68,12 +68,12 @@ impl Local {
     }
 
     /// Tells whether the entry went in. One that a write overtakes on its way in is never served.
-    pub fn fill(&self, slot: u64, held: Held) -> bool {
+    pub fn fill(&self, slot: u64, held: Arc<Held>) -> bool {
         let Some(store) = self.store.as_ref().filter(|_| self.stands(&held.claim)) else {
             return false;
         };
         held.claim.ticket.slot.get_or_init(|| slot);
-        store.insert(slot, L1Entry(Arc::new(held)));
+        store.insert(slot, L1Entry(held));
         true
     }
 
@@ -85,7 +85,7 @@ impl Local {
             return false;
         };
         held.claim.ticket = ticket;
-        self.fill(slot, held)
+        self.fill(slot, Arc::new(held))
     }
 
     /// Tells whether anything depended on the key.
@@ -128,16 +128,17 @@ pub(crate) struct Arbiter<'a> {
 }
 
 impl Arbiter<'_> {
-    /// Whether a writer's own answer may go into L1. L1 may have dropped the entry that an older
-    /// write should lose to, so a vacant key takes one only if no other write came lately.
+    /// Whether a writer's own answer may go into L1: never if another write came while it ran. And L1
+    /// may have dropped the entry that an older write should lose to, so a vacant key takes one only
+    /// if no other write came lately.
     pub fn accepts(&self, id: Id, slot: u64, own: &Held, now: Moment, settle: Duration) -> bool {
         let same_key = |held: &Held| Arc::ptr_eq(&held.claim.ticket, &own.claim.ticket);
         let held =
             self.local.get(slot).filter(|held| same_key(held) && self.local.stands(&held.claim));
+        let unsettled_until = self.unsettled_until[stripe(id)];
         match held.map(|held| (held.state, held.version)) {
-            None | Some((State::Missing, _)) => {
-                self.unsettled_until[stripe(id)] <= now.min(own.claim.began + settle)
-            }
+            _ if unsettled_until > own.claim.began + settle => false,
+            None | Some((State::Missing, _)) => unsettled_until <= now,
             Some((State::Value, held @ Some(_))) if own.state == State::Value => own.version > held,
             Some((State::Value, held @ Some(_))) => own.version >= held,
             Some(_) => false,
@@ -148,6 +149,7 @@ impl Arbiter<'_> {
         match target {
             Target::Key { key, .. } => self.unsettled_until[stripe(key)] = unsettled_until,
             Target::Region(_) => self.unsettled_until.fill(unsettled_until),
+            Target::Tag { .. } => {}
         }
     }
 }

@@ -1,7 +1,7 @@
 //! One node's state, which its calls and its background tasks share.
 //!
 //! Locks are short, and never held across an await or a round trip. Where they nest, the order is:
-//! the region table, a region's recent writes, the flights, a region's generation or tickets.
+//! a region's arbiter, the region table, the flights, a region's generation or tickets.
 
 mod commands;
 mod delivery;
@@ -12,6 +12,7 @@ mod local;
 mod pending;
 mod pulse;
 mod regions;
+mod tags;
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -29,10 +30,11 @@ pub(crate) use flights::{Boarding, Flight, Lead, Outcome};
 pub(crate) use link::{Link, bounded};
 pub(crate) use local::Local;
 pub(crate) use pulse::Pulse;
-pub(crate) use regions::{Bound, RegionSpec, RegionState, Regions};
+pub(crate) use regions::{Bound, RegionSpec, RegionState, Regions, Role};
+pub(crate) use tags::stripes;
 
 use crate::{
-    Stats,
+    RegionStats, Stats,
     clock::Moment,
     codec::AnyCodec,
     executor::Executor,
@@ -53,6 +55,7 @@ pub(crate) struct Node {
     pub link: Option<Link>,
     pub outbox: Box<dyn Outbox>,
     pub regions: Regions,
+    pub tags: tags::TagWrites,
     pub flights: flights::Flights,
     pub pending: pending::Pending,
     pub doubts: doubts::Doubts,
@@ -82,6 +85,7 @@ impl Node {
         Self {
             app,
             id: Token(random.hash_one(0_u64)),
+            tags: tags::TagWrites::default(),
             flights: flights::Flights::default(),
             pending: pending::Pending::new(settings.outbox_capacity),
             doubts: doubts::Doubts::new(settings.outbox_capacity),
@@ -104,7 +108,7 @@ impl Node {
 
     #[inline]
     pub fn now(&self) -> Moment {
-        self.executor.now()
+        self.executor.clock.now()
     }
 
     /// The hasher's keys come from the system, so nodes that start alike still draw apart.
@@ -112,9 +116,8 @@ impl Node {
         Token(self.random.hash_one(self.draws.fetch_add(1, Relaxed)).max(1))
     }
 
-    /// A value's TTL, shortened at random to spread the ends of entries that are stored together.
-    pub fn value_ttl(&self, region: &RegionState, ttl: Option<Duration>) -> Duration {
-        let ttl = ttl.unwrap_or(region.settings.ttl);
+    /// Shortens a TTL at random, to spread the ends of entries that are stored together.
+    pub fn jittered(&self, region: &RegionState, ttl: Duration) -> Duration {
         let draw = f64::from(u32::try_from(self.token().0 >> 32).unwrap_or_default());
         ttl.saturating_sub(ttl.mul_f64(region.settings.ttl_jitter * draw / f64::from(u32::MAX)))
     }
@@ -144,19 +147,21 @@ impl Node {
 
     /// Voids what this node holds of `target`, in L1 and in flight.
     pub fn forget(&self, target: Target) {
-        if let Some(region) = self.regions.by_id(target.region()) {
+        if let Target::Tag { tag, .. } = target {
+            self.tags.note(tag);
+        } else if let Some(region) = self.regions.by_id(target.region()) {
             region.forget(target);
         }
     }
 
     pub fn stats(&self) -> Stats {
-        let depths = self.pending.depths();
-        let regions = self.regions.all().into_iter().map(|region| {
-            let mut stats = region.stats();
-            stats.outbox_depth = depths.get(&region.id).copied().unwrap_or(0);
-            (region.name, stats)
-        });
+        let (depths, mut stats) = (self.pending.depths(), self.counters.snapshot());
+        for region in self.regions.all() {
+            let outbox_depth = depths.get(&region.id).copied().unwrap_or(0);
+            let list = if region.role == Role::Tag { &mut stats.tags } else { &mut stats.regions };
+            list.insert(region.name, RegionStats { outbox_depth, ..region.stats() });
+        }
         let l2_up = !self.is_closed() && self.link.as_ref().is_some_and(Link::is_up);
-        Stats { l2_up, regions: regions.collect(), ..self.counters.snapshot() }
+        Stats { l2_up, ..stats }
     }
 }

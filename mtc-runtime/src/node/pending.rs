@@ -14,17 +14,17 @@ pub(crate) struct Pending {
 #[derive(Default)]
 struct Marks {
     /// On their way to L2 or to the outbox, with how many of each.
-    held: HashMap<Target, usize>,
+    held: HashMap<Id, usize>,
     /// In the outbox, with the number of the latest save.
-    saved: HashMap<Target, u64>,
-    /// Regions with writes that the outbox did not take, with the number of the latest.
-    overflowed: HashMap<Id, u64>,
+    saved: HashMap<Id, (u64, Target)>,
+    /// Whole regions and kinds of tag, with writes that the outbox did not take, with the number of the latest.
+    overflowed: HashMap<Id, (u64, Target)>,
     last: u64,
 }
 
 pub(crate) struct Hold {
     marks: Arc<Mutex<Marks>>,
-    target: Target,
+    id: Id,
 }
 
 impl Pending {
@@ -32,17 +32,15 @@ impl Pending {
         Self { capacity, marks: Arc::default() }
     }
 
-    pub fn covers(&self, target: Target) -> bool {
-        let marks = self.marks.lock();
-        let marked = |target| marks.held.contains_key(&target) || marks.saved.contains_key(&target);
-        marked(target)
-            || marked(Target::Region(target.region()))
-            || marks.overflowed.contains_key(&target.region())
+    /// `id` is a key's, a region's or a tag's. An entry depends on all three.
+    pub fn covers(&self, id: Id) -> bool {
+        let Marks { held, saved, overflowed, .. } = &*self.marks.lock();
+        held.contains_key(&id) || saved.contains_key(&id) || overflowed.contains_key(&id)
     }
 
     pub fn hold(&self, target: Target) -> Hold {
-        *self.marks.lock().held.entry(target).or_default() += 1;
-        Hold { marks: Arc::clone(&self.marks), target }
+        *self.marks.lock().held.entry(target.id()).or_default() += 1;
+        Hold { marks: Arc::clone(&self.marks), id: target.id() }
     }
 
     /// Marks a write once its save has ended. Tells whether the key alone could be marked.
@@ -50,29 +48,29 @@ impl Pending {
         let marks = &mut *self.marks.lock();
         marks.last += 1;
         let fits =
-            saved && (marks.saved.len() < self.capacity || marks.saved.contains_key(&target));
+            saved && (marks.saved.len() < self.capacity || marks.saved.contains_key(&target.id()));
         if fits {
-            marks.saved.insert(target, marks.last);
+            marks.saved.insert(target.id(), (marks.last, target));
         } else {
-            marks.overflowed.insert(target.region(), marks.last);
+            marks.overflowed.insert(target.region(), (marks.last, target.whole()));
         }
         fits
     }
 
     /// The number of the latest mark, and the regions that have to be cleared.
-    pub fn owed(&self) -> (u64, Vec<Id>) {
+    pub fn owed(&self) -> (u64, Vec<Target>) {
         let marks = self.marks.lock();
-        (marks.last, marks.overflowed.keys().copied().collect())
+        (marks.last, marks.overflowed.values().map(|mark| mark.1).collect())
     }
 
     /// The regions that were owed up to that number have been cleared.
     pub fn settle_overflowed(&self, up_to: u64) {
-        self.marks.lock().overflowed.retain(|_, number| *number > up_to);
+        self.marks.lock().overflowed.retain(|_, mark| mark.0 > up_to);
     }
 
     /// The saves up to that number have been replayed.
     pub fn settle_saved(&self, up_to: u64) {
-        self.marks.lock().saved.retain(|_, number| *number > up_to);
+        self.marks.lock().saved.retain(|_, mark| mark.0 > up_to);
     }
 
     pub fn len(&self) -> usize {
@@ -82,7 +80,7 @@ impl Pending {
 
     pub fn depths(&self) -> HashMap<Id, u64> {
         let marks = self.marks.lock();
-        let regions = marks.saved.keys().map(|target| target.region());
+        let regions = marks.saved.values().map(|mark| mark.1.region());
         let mut depths = HashMap::default();
         for region in regions.chain(marks.overflowed.keys().copied()) {
             *depths.entry(region).or_default() += 1;
@@ -94,9 +92,9 @@ impl Pending {
 impl Drop for Hold {
     fn drop(&mut self) {
         let held = &mut self.marks.lock().held;
-        match held.get_mut(&self.target) {
+        match held.get_mut(&self.id) {
             Some(count) if *count > 1 => *count -= 1,
-            _ => drop(held.remove(&self.target)),
+            _ => drop(held.remove(&self.id)),
         }
     }
 }

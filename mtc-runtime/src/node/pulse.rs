@@ -10,7 +10,7 @@ use std::{
 
 /// `None` while the leader's code is running.
 #[derive(Default)]
-pub(crate) struct Pulse(Mutex<Option<Parked>>);
+pub struct Pulse(Mutex<Option<Parked>>);
 
 struct Parked {
     /// Taken when the leader is woken to show that it is still polled.

@@ -14,7 +14,7 @@ use std::{
 use super::Local;
 use crate::{
     RegionStats,
-    clock::{Moment, nanos},
+    clock::Moment,
     l1::{L1Factory, L1Limits},
     l2::Reply,
     protocol::{Id, Target, Token},
@@ -25,14 +25,25 @@ use crate::{
 /// The part of a region's declaration that does not depend on its types.
 pub(crate) struct RegionSpec {
     pub name: &'static str,
+    pub role: Role,
     pub overrides: Overrides,
     /// This declaration's place in every cache's table; 0 until its first use.
     index: AtomicUsize,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Its values go to L2.
+    Shared,
+    /// Only its invalidations do.
+    LocalOnly,
+    /// It has no values: its keys are tags on other regions' entries.
+    Tag,
+}
+
 impl RegionSpec {
-    pub const fn new(name: &'static str) -> Self {
-        Self { name, overrides: Overrides::NONE, index: AtomicUsize::new(0) }
+    pub const fn new(name: &'static str, role: Role) -> Self {
+        Self { name, role, overrides: Overrides::NONE, index: AtomicUsize::new(0) }
     }
 
     fn assigned_index(&self) -> usize {
@@ -100,18 +111,24 @@ impl Regions {
         if let Some(Some(bound)) = by_index.get(index) {
             return (bound.clone(), None);
         }
-        let id = Id::region(&self.app, spec.name);
-        let settings = spec.overrides.over(&self.defaults).checked(self.has_l2);
-        let problem = if by_id.contains_key(&id) {
+        let id =
+            if spec.role == Role::Tag { Id::tag_kind } else { Id::region }(&self.app, spec.name);
+        let mut defaults = self.defaults;
+        defaults.l2_only &= spec.role == Role::Shared;
+        let settings = spec.overrides.over(&defaults).checked(self.has_l2);
+        let problem = if spec.role == Role::Tag {
+            None
+        } else if by_id.contains_key(&id) {
             Some("another region has the same name; rename one of them".to_owned())
+        } else if spec.role == Role::LocalOnly && spec.overrides.l2_only.is_some() {
+            Some("`l2_only` leaves a `local_only` region no tier".to_owned())
         } else if spec.name.trim().is_empty() {
             Some("its name is empty".to_owned())
         } else {
             settings.as_ref().err().map(|(name, problem)| format!("`{name}` {problem}"))
         };
-        let state = by_id
-            .entry(id)
-            .or_insert_with(|| self.create(spec.name, id, settings.unwrap_or(self.defaults)));
+        let state =
+            by_id.entry(id).or_insert_with(|| self.create(spec, id, settings.unwrap_or(defaults)));
         let bound = Bound { state: Arc::clone(state), enabled: problem.is_none() };
         by_index.resize(by_index.len().max(index + 1), None);
         by_index[index] = Some(bound.clone());
@@ -119,13 +136,14 @@ impl Regions {
         (bound, problem)
     }
 
-    fn create(&self, name: &'static str, id: Id, settings: RegionSettings) -> Arc<RegionState> {
+    fn create(&self, spec: &RegionSpec, id: Id, settings: RegionSettings) -> Arc<RegionState> {
         let RegionSettings { l1_capacity: capacity, l1_ttl: ttl, l1_idle_ttl: idle_ttl, .. } =
             settings;
-        let store =
-            (!settings.l2_only).then(|| (self.l1_store)(&L1Limits { capacity, ttl, idle_ttl }));
+        let store = (!settings.l2_only && spec.role != Role::Tag)
+            .then(|| (self.l1_store)(&L1Limits { capacity, ttl, idle_ttl }));
         Arc::new(RegionState {
-            name,
+            name: spec.name,
+            role: spec.role,
             id,
             settings,
             local: Local::new(store),
@@ -146,11 +164,12 @@ impl Regions {
 
 pub(crate) struct RegionState {
     pub name: &'static str,
+    pub role: Role,
     pub id: Id,
     pub settings: RegionSettings,
     pub local: Local,
     pub counters: RegionCounters,
-    load_nanos: Counter,
+    pub load_nanos: Counter,
     generation: Mutex<Option<Generation>>,
 }
 
@@ -194,13 +213,27 @@ impl RegionState {
         self.local.sweep();
     }
 
-    pub fn forget(&self, target: Target) {
+    /// What stands for all of its keys.
+    pub fn whole(&self) -> Target {
+        self.target(self.id).whole()
+    }
+
+    pub fn target(&self, key: Id) -> Target {
+        match self.role {
+            Role::Tag => Target::Tag { kind: self.id, tag: key },
+            _ => Target::Key { region: self.id, key },
+        }
+    }
+
+    pub(super) fn forget(&self, target: Target) {
         match target {
             Target::Region(_) => self.begin_era(None),
             Target::Key { key, .. } if self.local.revoke(key) => {
                 self.counters.l1_invalidations_applied.bump();
             }
-            Target::Key { .. } => self.counters.l1_invalidations_skipped.bump(),
+            Target::Key { .. } | Target::Tag { .. } => {
+                self.counters.l1_invalidations_skipped.bump();
+            }
         }
     }
 
@@ -210,11 +243,6 @@ impl RegionState {
         } else if self.local.has_store() {
             self.counters.l1_fills_skipped.bump();
         }
-    }
-
-    pub fn count_load(&self, outcome: &Counter, took: Duration) {
-        outcome.bump();
-        self.load_nanos.add(nanos(took));
     }
 
     pub fn stats(&self) -> RegionStats {

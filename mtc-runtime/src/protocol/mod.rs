@@ -1,16 +1,20 @@
 //! States, transitions and wire formats. Nothing here does I/O or reads a clock.
 
+mod envelope;
 mod id;
 mod message;
 mod op;
 mod record;
 mod table;
+mod target;
 
-pub(crate) use id::{Id, Target, Token};
+pub(crate) use envelope::Envelope;
+pub(crate) use id::{Id, Token};
 pub(crate) use message::{Message, Unreadable};
 pub(crate) use op::{Answer, Change, Op};
 pub(crate) use record::{Record, State};
 pub(crate) use table::{Step, step};
+pub(crate) use target::Target;
 
 /// Starts every record, message and outbox row: a signature, then the format version.
 const PREAMBLE: [u8; 4] = *b"mtc\x01";

@@ -17,7 +17,7 @@ pub(crate) enum State {
     Tombstone = 2,
     Missing = 3,
     Fence = 4,
-    /// Not an entry: it holds the token that a region's valid entries are stamped with.
+    /// Not an entry: it holds the token that a region's or a tag's valid entries are stamped with.
     Generation = 5,
 }
 
@@ -37,7 +37,7 @@ pub(crate) struct Record {
     pub state: State,
     /// The row's version; for a fence, its floor.
     pub version: Option<i64>,
-    /// From then on an answer is a fence.
+    /// From then on an answer is a fence. For a generation: when the one before it ended.
     pub answers_until: u64,
     /// From then on replicas have caught up, so a load need not reach the floor.
     pub settles_at: u64,

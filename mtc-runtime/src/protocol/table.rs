@@ -53,7 +53,7 @@ pub(crate) fn step(stored: Option<Bytes>, op: &Op, now: u64) -> Step {
             if held.state != State::Generation {
                 Step::granted(generation(fresh, 0, keep_for, now))
             } else if held.expires_at < now + keep_for {
-                Step::granted(generation(held.generation, held.settles_at, keep_for, now))
+                Step::granted(Record { expires_at: now + 2 * keep_for, ..held })
             } else {
                 Step::unchanged(held)
             }
@@ -179,7 +179,14 @@ fn fence(floor: Option<i64>, settles_at: u64, expires_at: u64) -> Record {
 
 fn generation(generation: Token, settles_at: u64, keep_for: u64, now: u64) -> Record {
     let expires_at = now + 2 * keep_for;
-    Record { state: State::Generation, settles_at, expires_at, generation, ..Record::default() }
+    Record {
+        state: State::Generation,
+        answers_until: now,
+        settles_at,
+        expires_at,
+        generation,
+        ..Record::default()
+    }
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Sends the heartbeats. One that L2 takes closes the breaker; one that comes back renews trust.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::{
@@ -26,7 +26,10 @@ pub(super) async fn run(node: Arc<Node>) {
             outcome = beat(&node, link, subscription).await;
         }
         match outcome {
-            Ok(()) if link.recovered() => node.replay_now.notify_one(),
+            Ok(()) if link.recovered() => {
+                node.renew(std::mem::take(&mut *link.unreleased.lock()), Duration::ZERO);
+                node.replay_now.notify_one();
+            }
             Ok(()) => {}
             Err(error) => link.failed(&error),
         }

@@ -2,17 +2,19 @@
 
 use std::sync::Arc;
 
-use crate::node::{Node, Outcome};
+use crate::node::{Flight, Node, Outcome};
 
 pub(super) async fn run(node: Arc<Node>) {
     loop {
         tokio::time::sleep(node.settings.lease / 3).await;
         let mut leases = Vec::new();
-        for flight in node.flights.led() {
-            if flight.pulse.probe() {
-                leases.extend(flight.lease.lock().map(|lease| (flight.id, lease)));
+        for crew in node.flights.crews() {
+            if crew.pulse.probe() {
+                let held =
+                    |flight: &Arc<Flight>| flight.lease.lock().map(|lease| (flight.id, lease));
+                leases.extend(crew.flights.iter().filter_map(held));
             } else {
-                node.end_flight(&flight, Outcome::Abandoned);
+                node.end_flights(&crew.flights, &Outcome::Abandoned);
             }
         }
         node.renew(leases, node.settings.lease);

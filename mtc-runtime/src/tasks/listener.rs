@@ -71,8 +71,7 @@ impl Ear {
             Ok(Message::Written { target, generation, .. }) => {
                 match (node.regions.by_id(target.region()), target) {
                     (Some(region), Target::Region(_)) => node.cleared(&region, generation),
-                    (Some(region), _) => region.forget(target),
-                    (None, _) => {}
+                    _ => node.forget(target),
                 }
                 node.counters.messages_received.bump();
             }

@@ -44,7 +44,7 @@ impl Run<'_> {
         let Node { outbox, pending, settings, counters, .. } = self.node;
         // Marks are made after their saves, so the outbox now has every one up to this number.
         let (up_to, overflowed) = pending.owed();
-        self.replay(overflowed.into_iter().map(|id| (Target::Region(id), None)).collect()).await?;
+        self.replay(overflowed.into_iter().map(|whole| (whole, None)).collect()).await?;
         pending.settle_overflowed(up_to);
         let mut after = 0;
         loop {
@@ -75,9 +75,8 @@ impl Run<'_> {
         }
         node.counters.replay_runs.add((!std::mem::replace(&mut self.counted, true)).into());
         node.counters.replay_fetched.add(count);
-        let fence =
-            |&(target, floor)| node.write_command(self.link, target, Change::Invalidate { floor });
-        let commands: Vec<_> = writes.iter().map(fence).collect();
+        let fences = writes.iter().map(|&(target, floor)| (target, Change::Invalidate { floor }));
+        let commands = node.write_commands(self.link, fences.collect());
         if self.link.exchange(&commands, node.settings.l2_timeout).await.is_none() {
             node.counters.replay_failed.add(count);
             return Err(Stop::L2);

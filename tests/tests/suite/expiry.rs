@@ -1,9 +1,9 @@
 //! Lifetimes, bounds and floors, in paused time.
 
-use mtc_runtime::Region;
-use mtc_tests::{Mode, Rig, USERS, User, in_modes};
+use mtc_runtime::{Region, cache_update, cached_read, l2::CommandKind};
+use mtc_tests::{At, Mode, Rig, USERS, User, in_modes};
 use std::time::Duration;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 /// How many seconds pass until a read of `id` on the peer takes another load.
 async fn lifetime(rig: &Rig, id: i64) -> u64 {
@@ -129,4 +129,79 @@ async fn a_row_with_a_reset_version_is_cached_again_after_settle(mode: Mode) {
         assert_eq!(rig.b.stats().loads(), loads);
         sleep(Duration::from_secs(5)).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_row_from_a_lagging_replica_that_l2_could_not_refuse_lasts_only_until_settle() {
+    let rig = Rig::paused(Mode::Both).await;
+    let lagging = rig.db.row(1);
+    rig.a.save(1, "second").await.unwrap();
+    let _timing_out = rig.b.faults.hold(At::Before(CommandKind::Read));
+    rig.b.cache.scope(USERS.get_or_load(1, async || lagging)).await;
+    sleep(Duration::from_secs(5)).await;
+    rig.assert_converged(1).await;
+}
+
+/// Expires at so many milliseconds after the test's start.
+static SESSIONS: Region<i64, u64> = Region::new("session").version(|_| 1).ttl_jitter(0.0);
+
+fn left(start: Instant, expires: u64) -> Duration {
+    (start + Duration::from_millis(expires)).saturating_duration_since(Instant::now())
+}
+
+/// Finds a session that expires after one second, with a query that takes `load`.
+#[cached_read(SESSIONS, key = 1, skip(start, load), ttl = left(start, *ret))]
+async fn session(start: Instant, load: Duration) -> Option<u64> {
+    let row = (!left(start, 1_000).is_zero()).then_some(1_000);
+    sleep(load).await;
+    row
+}
+
+async fn assert_expires_on_time(rig: &Rig, start: Instant) {
+    for (at, expected) in [(990, Some(1_000)), (1_000, None)] {
+        sleep(left(start, at)).await;
+        for node in [&rig.a, &rig.b] {
+            assert_eq!(node.cache.scope(session(start, Duration::ZERO)).await, expected);
+            assert!(expected.is_none() || rig.a.cache.stats().region("session").loads() <= 1);
+        }
+    }
+}
+
+in_modes!(#[tokio::test(start_paused = true)] a_session_is_not_served_past_its_end_however_late_it_is_stored: l1_only, l2_only, both);
+async fn a_session_is_not_served_past_its_end_however_late_it_is_stored(mode: Mode) {
+    #[cached_read(SESSIONS, key = 1, skip(start), ttl = left(start, 1_000))]
+    async fn by_argument(start: Instant) -> u64 {
+        sleep(Duration::from_millis(300)).await;
+        1_000
+    }
+
+    #[cache_update(SESSIONS, key = 1, ttl = left(start, *ret))]
+    async fn create(start: Instant) -> u64 {
+        1_000
+    }
+
+    for how in 0..3 {
+        let (rig, start) = (Rig::paused(mode).await, Instant::now());
+        rig.a.faults.delay(Duration::from_millis(100));
+        match how {
+            0 => drop(rig.a.cache.scope(session(start, Duration::from_millis(300))).await),
+            1 => drop(rig.a.cache.scope(by_argument(start)).await),
+            _ => drop(rig.a.cache.scope(create(start)).await),
+        }
+        rig.a.faults.delay(Duration::ZERO);
+        assert_expires_on_time(&rig, start).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_that_starts_after_a_sessions_end_does_not_share_it() {
+    let (rig, start) = (Rig::paused(Mode::Both).await, Instant::now());
+    sleep(left(start, 900)).await;
+    let stored = rig.a.faults.hold(At::After(CommandKind::Fill));
+    let earlier = tokio::spawn(rig.a.cache.scope(session(start, Duration::ZERO)));
+    sleep(left(start, 1_001)).await;
+    let later = tokio::spawn(rig.a.cache.scope(session(start, Duration::ZERO)));
+    sleep(Duration::from_millis(1)).await;
+    stored.open();
+    assert_eq!((earlier.await.unwrap(), later.await.unwrap()), (Some(1_000), None));
 }

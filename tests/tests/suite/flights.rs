@@ -135,3 +135,17 @@ async fn a_read_that_calls_itself_with_its_own_key_does_not_wait(mode: Mode) {
     assert_eq!(rig.b.cache.scope(depth(0)).await, 3, "the outermost answer is the cached one");
     assert_eq!(began.elapsed(), Duration::ZERO);
 }
+
+in_modes!(#[tokio::test(start_paused = true)] a_lease_whose_grant_timed_out_is_released_when_l2_is_back: l2_only, both);
+async fn a_lease_whose_grant_timed_out_is_released_when_l2_is_back(mode: Mode) {
+    let rig = Rig::paused(mode).await;
+    let _reply = rig.a.faults.hold(At::After(Read));
+    let read = rig.a.spawn_read(1);
+    sleep(MOMENT).await;
+    rig.a.faults.partition(true);
+    read.await.unwrap();
+    sleep(MOMENT).await;
+    rig.a.faults.partition(false);
+    rig.a.replayed().await;
+    assert!(time_to_answer(vec![rig.b.spawn_read(1)]).await < 10 * MOMENT);
+}

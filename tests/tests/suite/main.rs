@@ -2,15 +2,21 @@
 
 mod access;
 mod bad_input;
+mod batches;
 mod clear;
 mod contract;
 mod expiry;
 mod flights;
+mod local_only;
+mod not_found;
 mod options;
 mod outcomes;
 mod promises;
 mod replay;
 mod rules;
 mod runtimes;
+mod secondary_keys;
 mod settings;
 mod shutdown;
+mod tags;
+mod transactions;

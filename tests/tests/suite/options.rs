@@ -145,7 +145,7 @@ async fn ttl_overrides_the_regions_in_both_tiers() {
 
     let (rig, ticker) = (Rig::paused(Mode::Both).await, Ticker::default());
     rig.a.cache.scope(save(&rig.db, Duration::from_secs(1))).await;
-    for (wait, tick, loads) in [(0, 1, 0), (899, 1, 0), (101, 2, 1)] {
+    for (wait, tick, loads) in [(0, 1, 0), (898, 1, 0), (102, 2, 1)] {
         sleep(Duration::from_millis(wait)).await;
         for node in [&rig.a, &rig.b] {
             assert_eq!(node.cache.scope(read(&ticker)).await, tick);
@@ -240,5 +240,32 @@ async fn every_kind_of_async_method_shares_the_entries() {
     assert_eq!(repo.read(1).await.unwrap(), saved, "a write does nothing until it is awaited");
     let written = write.await.ok();
     assert_eq!(read.await, written);
+    rig.assert_converged(1).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_row_that_the_body_changes_in_place_is_stored_as_the_body_left_it() {
+    #[cache_update(USERS, key = user.id, value = user)]
+    async fn by_reference(db: &Db, user: &mut User, id: i64) {
+        *user = db.put(id, "by reference");
+    }
+
+    #[cache_update(USERS, key = user.id, value = user, version = user.version)]
+    async fn by_value(db: &Db, mut user: User) {
+        user = db.put(user.id, "by value");
+    }
+
+    let rig = Rig::paused(Mode::Both).await;
+    let mut user = rig.db.row(1).unwrap();
+    rig.a.cache.scope(by_reference(&rig.db, &mut user, 1)).await;
+    rig.assert_converged(1).await;
+    rig.a.cache.scope(by_value(&rig.db, user.clone())).await;
+    rig.assert_converged(1).await;
+    assert_eq!(rig.db.loads(), 0);
+
+    // As an insert that fills in the id.
+    rig.assert_converged(2).await;
+    rig.a.cache.scope(by_reference(&rig.db, &mut user, 2)).await;
+    rig.assert_converged(2).await;
     rig.assert_converged(1).await;
 }

@@ -229,3 +229,21 @@ async fn a_cancelled_write_that_committed_is_not_left_stale() {
     until("the invalidation", || rig.b.cache.stats().messages_received == 2).await;
     rig.assert_converged(1).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_panic_in_one_stacked_write_does_not_lose_the_others() {
+    static BROKEN: Region<(), u8> =
+        Region::new("broken").version(|_| panic!("this is meant to panic"));
+
+    #[cache_evict(USERS, key = 1)]
+    #[cache_update(BROKEN, key = ())]
+    async fn write() -> u8 {
+        0
+    }
+
+    let rig = Rig::paused(Mode::Both).await;
+    rig.assert_converged(1).await;
+    rig.db.put(1, "second");
+    assert!(tokio::spawn(rig.a.cache.scope(write())).await.unwrap_err().is_panic());
+    rig.assert_converged(1).await;
+}

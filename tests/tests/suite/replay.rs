@@ -4,7 +4,7 @@ use mtc_runtime::{
     l2::CommandKind::Write,
     outbox::{MemoryOutbox, Outbox, OutboxError, OutboxRow},
 };
-use mtc_tests::{At, Mode, Rig, until};
+use mtc_tests::{At, Gates, Mode, Rig, until};
 use std::{sync::Arc, time::Duration};
 
 async fn write_in_an_outage(rig: &Rig, ids: std::ops::Range<i64>) {
@@ -71,6 +71,8 @@ async fn a_write_that_timed_out_and_runs_late_brings_nothing_back() {
 #[derive(Clone)]
 enum TestOutbox {
     Shared(Arc<MemoryOutbox>),
+    /// Can be held once it has found no more rows.
+    Gated(Arc<MemoryOutbox>, Arc<Gates<()>>),
     Failing,
     Hanging,
 }
@@ -79,19 +81,27 @@ enum TestOutbox {
 impl Outbox for TestOutbox {
     async fn save(&self, subject: &[u8], floor: Option<i64>) -> Result<(), OutboxError> {
         match self {
-            Self::Shared(outbox) => outbox.save(subject, floor).await,
+            Self::Shared(outbox) | Self::Gated(outbox, _) => outbox.save(subject, floor).await,
             Self::Failing => Err("the disk is full".into()),
             Self::Hanging => std::future::pending().await,
         }
     }
 
     async fn fetch(&self, after: u64, limit: usize) -> Result<Vec<OutboxRow>, OutboxError> {
-        let Self::Shared(outbox) = self else { return Err("the disk is gone".into()) };
-        outbox.fetch(after, limit).await
+        let (Self::Shared(outbox) | Self::Gated(outbox, _)) = self else {
+            return Err("the disk is gone".into());
+        };
+        let rows = outbox.fetch(after, limit).await?;
+        if let (Self::Gated(_, gates), true) = (self, rows.is_empty()) {
+            gates.pass(()).await;
+        }
+        Ok(rows)
     }
 
     async fn acknowledge(&self, sequences: &[u64]) -> Result<(), OutboxError> {
-        let Self::Shared(outbox) = self else { return Err("the disk is gone".into()) };
+        let (Self::Shared(outbox) | Self::Gated(outbox, _)) = self else {
+            return Err("the disk is gone".into());
+        };
         outbox.acknowledge(sequences).await
     }
 }
@@ -136,4 +146,21 @@ async fn a_peer_replays_from_a_shared_outbox_and_passes_over_rows_that_it_cannot
     assert!(rig.b.cache.stats().replay_skipped >= 256);
     rig.a.faults.partition(false);
     rig.a.replayed().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_fails_as_a_replay_ends_stays_pending() {
+    let gates = Arc::<Gates<()>>::default();
+    let outbox = || TestOutbox::Gated(Arc::new(MemoryOutbox::new(10)), Arc::clone(&gates));
+    let rig = Rig::paused_with(Mode::L2Only, |builder| builder.outbox(outbox())).await;
+    rig.b.version(1).await;
+    let drained = [gates.hold(()), gates.hold(())];
+    for gate in &drained {
+        gate.reached().await;
+    }
+    rig.a.faults.fail_writes(true);
+    rig.a.save(1, "second").await.unwrap();
+    drop(drained);
+    tokio::time::sleep(Duration::from_millis(1)).await;
+    assert_eq!(rig.a.version(1).await, Some(2));
 }

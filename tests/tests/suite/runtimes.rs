@@ -133,3 +133,14 @@ async fn a_scope_reaches_blocking_methods() {
     }
     assert_eq!(rig.db.loads(), 1);
 }
+
+in_modes!(#[tokio::test(start_paused = true)] blocking_the_only_thread_of_a_borrowed_runtime_does_not_hang: l2_only, both);
+async fn blocking_the_only_thread_of_a_borrowed_runtime_does_not_hang(mode: Mode) {
+    let rig = Rig::paused(mode).await;
+    rig.b.version(1).await;
+    let blocking = Blocking::on(&rig.a);
+    let saved = blocking.save(1);
+    assert_eq!(blocking.find(1), Ok(Some(saved)));
+    rig.assert_converged(1).await;
+    block_on(rig.a.cache.shutdown());
+}

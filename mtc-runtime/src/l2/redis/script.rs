@@ -17,16 +17,15 @@ pub(super) async fn run(
     connection: &mut MultiplexedConnection,
     commands: &[Command],
 ) -> RedisResult<Vec<Reply>> {
-    let mut values = send(connection, commands.iter(), false).await?;
-    // Only what Redis did not run is sent again: a second run could undo another node's write.
+    let mut values = send(connection, commands, false).await?;
     let unknown = |value: &Value| matches!(value, Value::ServerError(e) if e.code() == "NOSCRIPT");
-    if values.iter().any(unknown) {
-        let unrun = commands.iter().zip(&values).filter(|(_, value)| unknown(value));
-        let unrun: Vec<_> = unrun.map(|(command, _)| command).collect();
-        let again = send(connection, unrun.into_iter(), true).await?;
-        for (value, again) in values.iter_mut().filter(|value| unknown(value)).zip(again) {
-            *value = again;
-        }
+    // Only what Redis did not run is sent again: a second run could undo another node's write.
+    // If a later command ran, because someone loaded the script meanwhile, the order is lost too.
+    if let Some(first) = values.iter().position(unknown)
+        && values[first..].iter().all(unknown)
+    {
+        values.truncate(first);
+        values.extend(send(connection, commands.get(first..).unwrap_or_default(), true).await?);
     }
     values.into_iter().map(reply).collect()
 }
@@ -34,11 +33,11 @@ pub(super) async fn run(
 /// `EVAL` leaves the script with the server, so the first command's is enough for the rest.
 async fn send(
     connection: &mut MultiplexedConnection,
-    commands: impl Iterator<Item = &Command>,
+    commands: &[Command],
     with_source: bool,
 ) -> RedisResult<Vec<Value>> {
     let mut pipeline = Pipeline::new();
-    for (index, command) in commands.enumerate() {
+    for (index, command) in commands.iter().enumerate() {
         let (name, script) = if with_source && index == 0 {
             ("EVAL", SOURCE)
         } else {

@@ -132,7 +132,8 @@ end
 
 local function generation(token, settles_at, keep_for)
   local r = blank(GENERATION)
-  r.generation, r.settles_at, r.expires_at = token, settles_at, now + 2 * keep_for
+  r.generation, r.answers_until = token, now
+  r.settles_at, r.expires_at = settles_at, now + 2 * keep_for
   return r
 end
 
@@ -232,7 +233,8 @@ local function keep_generation(held)
   local fresh, keep_for = ARGV[4], tonumber(ARGV[5])
   if held.state ~= GENERATION then return generation(fresh, 0, keep_for), true end
   if held.expires_at >= now + keep_for then return nil, false end
-  return generation(held.generation, held.settles_at, keep_for), true
+  held.expires_at = now + 2 * keep_for
+  return held, true
 end
 
 local function rotate()
@@ -246,15 +248,29 @@ local function ping()
   return nil, false
 end
 
+local function set(r, kept_until)
+  return redis.pcall('SET', key, encode(r), 'PXAT', string.format('%.0f', kept_until))
+end
+
+-- Tells whether the record went in as it is.
 local function store(r)
   local kept_until = math.max(r.expires_at, r.lease_until)
-  if kept_until <= now then return redis.call('DEL', key) end
-  local outcome = redis.pcall('SET', key, encode(r), 'PXAT', string.format('%.0f', kept_until))
-  if outcome.err then
-    -- Redis is full. What a write replaced must still go; the error gets the write replayed.
-    if channel ~= '' then redis.call('DEL', key) end
-    error(outcome)
+  if kept_until <= now then
+    redis.call('DEL', key)
+    return true
   end
+  local outcome = set(r, kept_until)
+  if not outcome.err then return true end
+  local is_write = op == 'rotate' or channel ~= ''
+  if not (is_write and string.find(outcome.err, 'OOM', 1, true)) then error(outcome) end
+  -- Redis is full, and what a write replaced has to go all the same. After DEL it allows a SET,
+  -- which is spent on a fence that is small and lasts only until the write has settled.
+  redis.call('DEL', key)
+  if op ~= 'rotate' then
+    local settled = now + tonumber(ARGV[5])
+    set(fence(floor_of(r), settled, settled), settled)
+  end
+  return op == 'rotate' or op == 'invalidate'
 end
 
 local transitions = {
@@ -266,7 +282,7 @@ local held = aged(open())
 local changed, granted = transitions[op](held)
 -- A script that fails keeps what it did, so the message goes first: a spare one is harmless.
 if channel ~= '' then redis.call('PUBLISH', channel, message) end
-if changed then store(changed) end
+if changed and not store(changed) then granted = false end
 
 if op == 'fill' and granted then changed.body = '' end
 local shown = op == 'read' or op == 'generation' or op == 'fill'

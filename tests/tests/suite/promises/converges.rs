@@ -134,3 +134,22 @@ async fn a_write_that_reads_its_row_back_gets_it_from_the_database(mode: Mode) {
     assert_eq!(update_then_find(&rig.a, 1).await.unwrap(), rig.db.row(1));
     rig.assert_converged(1).await;
 }
+
+in_modes!(#[tokio::test(start_paused = true)] when_an_update_is_overtaken_by_a_delete_and_a_reset_version: l1_only, l2_only, both);
+async fn when_an_update_is_overtaken_by_a_delete_and_a_reset_version(mode: Mode) {
+    for late_by in [1, 6_000] {
+        let rig = Rig::paused(mode).await;
+        let committed = rig.db.hold(Point::Committed);
+        let update = rig.a.spawn_save(1);
+        committed.reached().await;
+        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+        rig.b.delete(1).await.unwrap();
+        rig.db.restore(User { id: 1, name: "reborn".into(), version: 1 });
+        rig.b.cache.scope(USERS.invalidate(1)).await;
+        tokio::time::sleep(std::time::Duration::from_millis(late_by)).await;
+        rig.assert_converged(1).await;
+        committed.open();
+        update.await.unwrap();
+        rig.assert_converged(1).await;
+    }
+}

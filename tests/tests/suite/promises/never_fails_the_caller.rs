@@ -101,7 +101,7 @@ async fn when_redis_is_full(mode: Mode) {
     }
     rig.redis().run("CONFIG SET maxmemory 1");
     answers_rightly(&rig.a).await;
-    assert!(rig.a.stats().l2_writes_failed > 0);
+    assert!(rig.a.stats().l2_read_failures > 0 && rig.a.stats().l2_writes_failed == 0);
     rig.assert_converged(1).await;
     let loads = rig.db.loads();
     assert_eq!((rig.a.version(3).await, rig.db.loads()), (Some(1), loads), "L2 still answers");
@@ -193,4 +193,27 @@ async fn a_store_that_panics_or_loses_replies_is_an_outage() {
         answers_rightly(&node).await;
         assert_eq!(node.stats().outbox_depth, 2);
     }
+}
+
+#[tokio::test]
+async fn a_full_redis_takes_a_whole_replay() {
+    let rig = Rig::racing(Mode::Both).await;
+    for id in 0..150 {
+        rig.b.version(id).await;
+    }
+    rig.redis().run("CONFIG SET maxmemory 1");
+    rig.a.faults.fail_writes(true);
+    for id in 0..150 {
+        rig.a.save(id, "deferred").await.unwrap();
+    }
+    rig.a.faults.fail_writes(false);
+    rig.a.replayed().await;
+    for id in [0, 1, 149] {
+        rig.assert_converged(id).await;
+    }
+    rig.db.put(1, "in bulk");
+    rig.a.cache.scope(mtc_tests::USERS.clear()).await;
+    rig.assert_converged(1).await;
+    let entries = rig.redis().entry_keys();
+    assert!(entries.iter().all(|key| rig.redis().ask::<i64>(&format!("PTTL {key}")) <= 5_000));
 }

@@ -3,7 +3,6 @@
 use redis::{Connection, FromRedisValue};
 use rustix::process::{Pid, Signal, kill_process};
 use std::{
-    net::TcpListener,
     process::{Child, Command, Stdio},
     time::{Duration, Instant},
 };
@@ -22,7 +21,7 @@ impl Redis {
         let mut redis = Self { port: 0, process: None, folder };
         // Another test may take the port between its release here and the server's start.
         for _ in 0..10 {
-            redis.port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+            redis.port = crate::free_port();
             if redis.launch() {
                 return redis;
             }

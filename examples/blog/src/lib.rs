@@ -1,0 +1,32 @@
+//! A blog's API, with the cache on its repositories: `users`, `tokens`, `articles` and `follows`.
+//!
+//! It shows caching, not access control: anyone can edit a user or get a token for one.
+
+mod api;
+mod articles;
+mod follows;
+mod tokens;
+mod users;
+
+use sqlx::{AnyPool, AssertSqlSafe};
+
+pub use api::router;
+
+/// Connects to SQLite or PostgreSQL, and creates the tables that are missing.
+///
+/// # Errors
+///
+/// If the database gives one.
+pub async fn connect(url: &str) -> sqlx::Result<AnyPool> {
+    sqlx::any::install_default_drivers();
+    let db = AnyPool::connect(url).await?;
+    // Neither gives an id out twice, as a key with a version requires.
+    let id = if url.starts_with("sqlite") {
+        "INTEGER PRIMARY KEY AUTOINCREMENT"
+    } else {
+        "BIGSERIAL PRIMARY KEY"
+    };
+    let schema = include_str!("schema.sql").replace("{id}", id);
+    sqlx::raw_sql(AssertSqlSafe(schema)).execute(&db).await?;
+    Ok(db)
+}

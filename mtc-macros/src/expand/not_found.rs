@@ -1,0 +1,59 @@
+//! `not_found = ..`, whose expression both recognises an error and makes it again.
+
+use proc_macro2::{TokenStream, TokenTree};
+use quote::{ToTokens, quote};
+use syn::{Expr, Path, spanned::Spanned};
+
+use super::context::{Context, borrow_at, local};
+
+/// Turns the body's outcome into a `Result<Option<_>, _>`.
+pub fn into_none(context: &Context, error: &Expr, outcome: &TokenStream) -> TokenStream {
+    let (runtime, output, actual) = (&context.runtime, &context.method.output, local("error"));
+    let mut guards = Vec::new();
+    let pattern = pattern(error, runtime, &mut guards);
+    quote!(<#output as #runtime::not_found::Fallible>::into_optional(#outcome, |#actual| match *#actual {
+        #pattern if true #(&& #guards)* => true,
+        _ => false,
+    }))
+}
+
+pub fn from_none(context: &Context, error: &Expr, optional: &TokenStream) -> TokenStream {
+    let (runtime, output) = (&context.runtime, &context.method.output);
+    quote!(<#output as #runtime::not_found::Fallible>::from_optional(#optional, || #error))
+}
+
+/// Errors are seldom `PartialEq`, so variants are matched, and only what they hold is compared.
+fn pattern(expected: &Expr, runtime: &TokenStream, guards: &mut Vec<TokenStream>) -> TokenStream {
+    match expected {
+        Expr::Group(group) => pattern(&group.expr, runtime, guards),
+        Expr::Path(unit) if is_constructor(&unit.path) => unit.to_token_stream(),
+        Expr::Call(call) if matches!(&*call.func, Expr::Path(callee) if is_constructor(&callee.path)) =>
+        {
+            let (callee, fields) =
+                (&call.func, call.args.iter().map(|field| pattern(field, runtime, guards)));
+            quote!(#callee(#(#fields),*))
+        }
+        Expr::Struct(literal) if literal.rest.is_none() => {
+            let (path, members) = (&literal.path, literal.fields.iter().map(|field| &field.member));
+            let fields = literal.fields.iter().map(|field| pattern(&field.expr, runtime, guards));
+            quote!(#path { #(#members: #fields),* })
+        }
+        other => {
+            let part = local(&format!("part_{}", guards.len()));
+            let [actual, expected] =
+                [quote!(*#part), quote!(#other)].map(|side| borrow_at(other, &side));
+            let at_expected = |mut token: TokenTree| {
+                token.set_span(token.span().located_at(other.span()));
+                token
+            };
+            let call = quote!(#runtime::not_found::same(#actual, #expected));
+            guards.push(call.into_iter().map(at_expected).collect());
+            quote!(ref #part)
+        }
+    }
+}
+
+fn is_constructor(path: &Path) -> bool {
+    let name = path.segments.last().map(|last| last.ident.to_string()).unwrap_or_default();
+    name.starts_with(char::is_uppercase) && name.contains(char::is_lowercase)
+}

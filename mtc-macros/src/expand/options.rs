@@ -1,0 +1,109 @@
+//! When each of an attribute's expressions is computed.
+
+use proc_macro2::TokenStream;
+use quote::quote;
+use syn::Expr;
+
+use super::context::{Context, borrow, iterator, local};
+use crate::args::{Args, Options};
+
+#[derive(Default)]
+pub struct Statements {
+    /// At the call.
+    pub first: TokenStream,
+    /// Before the body, but not on an L1 hit.
+    pub before: TokenStream,
+    /// After the body, with the returned value in `local("returned")`.
+    pub after: TokenStream,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Time {
+    First,
+    Before,
+    /// `First` if statements of the user's come in between.
+    Early,
+    After,
+}
+
+impl Context<'_> {
+    /// The statements that set `when`, `ttl`, `version` and `tags` on `local("options")`.
+    pub fn options(&self, args: &Args) -> Statements {
+        let Options { when, ttl, version, tags, .. } = &args.options;
+        let (options, mut statements) = (local("options"), Statements::default());
+        let mut place = |time, expression: &Expr, call: TokenStream| {
+            let time = if self.sees_changes(args, expression) { Time::After } else { time };
+            self.place(&mut statements, time, expression, &quote!(#options.#call;));
+        };
+        if let Some(when) = when {
+            place(Time::First, when, quote!(when(#when)));
+        }
+        if let Some(ttl) = ttl {
+            place(Time::Before, ttl, quote!(ttl(#ttl)));
+        }
+        if let Some(version) = version {
+            let borrowed = borrow(version);
+            place(Time::Early, version, quote!(version(#borrowed)));
+        }
+        let Some(tags) = tags else { return statements };
+        let parts: Vec<_> = if let Expr::Array(array) = tags {
+            array.elems.iter().map(|tag| (tag, quote!(tag), borrow(tag))).collect()
+        } else {
+            vec![(tags, quote!(tags), iterator(tags))]
+        };
+        let [early, late] = [false, true]
+            .map(|late| parts.iter().any(|part| self.method.ret_in(part.0).is_some() == late));
+        for (expression, method, argument) in parts {
+            place(Time::Early, expression, quote!(#method(#argument)));
+        }
+        statements.first.extend(quote!(#options.tagged(#early, #late);));
+        statements
+    }
+
+    /// A write tells the cache of the row as its body left it.
+    pub fn sees_changes(&self, args: &Args, expression: &Expr) -> bool {
+        !args.kind.reads()
+            && self.method.uses(expression, |argument| argument.is_mut || argument.is_mut_reference)
+    }
+
+    /// Puts a statement at `time`, or after the body if `expression` uses `ret`.
+    pub fn place(
+        &self,
+        statements: &mut Statements,
+        time: Time,
+        expression: &Expr,
+        statement: &TokenStream,
+    ) {
+        let ret = self.method.ret_in(expression);
+        match time {
+            _ if ret.is_some() || time == Time::After => {
+                self.note_use_after_body(expression);
+                statements.after.extend(with_ret(ret.as_ref(), statement));
+            }
+            Time::First => statements.first.extend(statement.clone()),
+            Time::Early if self.ahead => statements.first.extend(statement.clone()),
+            _ => statements.before.extend(statement.clone()),
+        }
+    }
+}
+
+/// `ret` is the user's own token, so that it is found from inside their macros too.
+pub fn with_ret(ret: Option<&syn::Ident>, code: &TokenStream) -> TokenStream {
+    let (returned, ret) = (local("returned"), ret.into_iter());
+    quote!({ #(let #ret = #returned;)* #code })
+}
+
+impl Statements {
+    /// Gives each group its way to `local("options")`.
+    pub fn on(self, first: &TokenStream, before: &TokenStream, after: &TokenStream) -> Self {
+        let options = local("options");
+        let bound = |to: &TokenStream, code: TokenStream| {
+            if code.is_empty() { code } else { quote!({ let #options = #to; #code }) }
+        };
+        Self {
+            first: bound(first, self.first),
+            before: bound(before, self.before),
+            after: bound(after, self.after),
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! A read of many keys, with one call of the body for those that the cache cannot answer.
+
+use foldhash::HashMap;
+use std::{
+    hash::Hash,
+    ops::ControlFlow::{self, Break, Continue},
+    sync::Arc,
+};
+
+use super::{
+    Options,
+    fetch::{self, Fetch},
+};
+use crate::{AsKey, Cache, Region, ReturnsMany, block_on, context, node::Pulse};
+
+/// A batch, from its first key to its rows.
+pub struct Batch<K: 'static, V: 'static, R> {
+    /// `None` if the batch bypasses the cache.
+    fetch: Option<Box<Fetch<K, V>>>,
+    /// Set by the attribute.
+    pub options: Options,
+    /// One for each distinct key, in the order of asking.
+    keys: Vec<Asked<K, V>>,
+    places: HashMap<K, usize>,
+    /// How many keys were asked for, repeats included.
+    asked: usize,
+    /// What the body returned for no key of its own, or twice for one.
+    strays: Vec<(K, V)>,
+    from_rows: fn(Vec<(K, V)>) -> R,
+    into_rows: IntoRows<K, V, R>,
+}
+
+type IntoRows<K, V, R> = fn(R, &mut dyn FnMut(&V) -> Option<K>) -> Result<Vec<(K, V)>, R>;
+
+struct Asked<K, V> {
+    key: K,
+    /// Its first place among the caller's keys.
+    position: usize,
+    /// Its place in the fetch, if it is there.
+    fetched: Option<usize>,
+    known: bool,
+    value: Option<V>,
+}
+
+/// A batch with no keys yet.
+#[must_use]
+pub fn batch<K, V, R, RowKey>(
+    region: &'static Region<K, V>,
+    cache: Option<&Cache>,
+    options: Options,
+) -> Batch<K, V, R>
+where
+    K: Clone + Eq + Send + Sync,
+    V: Clone + Send + Sync,
+    R: ReturnsMany<K, V, RowKey>,
+{
+    let fetch = context::with_node(cache.map(|cache| &*cache.0), |node| {
+        node.regions.with(&region.spec, |bound| {
+            (!fetch::bypasses(bound, &options)).then(|| Fetch::new(node, &bound.state, region))
+        })
+    });
+    let (keys, places, asked, strays) = Default::default();
+    let (from_rows, into_rows) = (R::from_rows, R::into_rows);
+    Batch { fetch: fetch.flatten(), options, keys, places, asked, strays, from_rows, into_rows }
+}
+
+impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync, R> Batch<K, V, R> {
+    /// Adds a key, and answers it from L1 if it can.
+    pub fn ask<Via>(&mut self, key: &(impl AsKey<K, Via> + ?Sized)) {
+        let (key, position) = (key.to_key(), self.asked);
+        self.asked += 1;
+        if *self.places.entry(key.clone()).or_insert(self.keys.len()) < self.keys.len() {
+            return;
+        }
+        let mut asked = Asked { key, position, fetched: None, known: false, value: None };
+        if let Some(fetch) = &mut self.fetch {
+            let (node, state) = (Arc::clone(&fetch.node), Arc::clone(&fetch.state));
+            let slot = state.local.slot::<K, _>(&asked.key);
+            match fetch::from_l1::<K, V, _>(&node, &state, slot, &asked.key, &self.options) {
+                Some(value) => (asked.known, asked.value) = (true, value),
+                None => {
+                    asked.fetched = fetch.want(asked.key.clone(), slot).then(|| fetch.len() - 1);
+                }
+            }
+        }
+        self.keys.push(asked);
+    }
+
+    /// Answers from other calls' flights and from L2, and goes on to the body if a key is left.
+    pub async fn resolve(mut self) -> ControlFlow<R, Self> {
+        if let Some(fetch) = &mut self.fetch
+            && !Box::pin(fetch.resolve(&self.options)).await
+        {
+            self.fetch = None;
+        }
+        self.take_answers();
+        if self.keys.iter().all(|asked| asked.known) {
+            Break(self.into_outcome())
+        } else {
+            Continue(self)
+        }
+    }
+
+    /// [`resolve`](Self::resolve), for a method that is not async.
+    pub fn resolve_blocking(mut self) -> ControlFlow<R, Self> {
+        Fetch::will_block(self.fetch.as_deref_mut());
+        block_on(self.resolve())
+    }
+
+    /// Of the caller's `ids`, in the order of asking, those that the body has to load.
+    pub fn missing<'a, T: Clone + 'a, C: FromIterator<T>>(
+        &self,
+        ids: impl Iterator<Item = &'a T>,
+    ) -> C {
+        let mut missing = self.keys.iter().filter(|asked| !asked.known).peekable();
+        let ids = ids
+            .enumerate()
+            .filter(|(at, _)| missing.next_if(|asked| asked.position == *at).is_some());
+        ids.map(|(_, id)| id.clone()).collect()
+    }
+
+    pub(crate) fn missing_keys(&self) -> Vec<K> {
+        self.keys.iter().filter(|asked| !asked.known).map(|asked| asked.key.clone()).collect()
+    }
+
+    pub fn pulse(&self) -> Option<&Pulse> {
+        self.fetch.as_ref()?.pulse()
+    }
+
+    /// [`finish_listed`](Self::finish_listed), for rows that come with their keys.
+    pub fn finish(
+        self,
+        outcome: R,
+        with_ret: impl FnMut(&V, &mut Options),
+    ) -> ControlFlow<R, Self> {
+        self.finish_listed(outcome, |_| None, with_ret)
+    }
+
+    /// Gives an error back, or else goes on to store the rows. `with_ret` sets each one's options.
+    pub fn finish_listed(
+        mut self,
+        outcome: R,
+        mut row_key: impl FnMut(&V) -> Option<K>,
+        mut with_ret: impl FnMut(&V, &mut Options),
+    ) -> ControlFlow<R, Self> {
+        let rows = (self.into_rows)(outcome, &mut row_key);
+        if let Some(fetch) = &mut self.fetch {
+            fetch.load_ended(rows.is_ok());
+        }
+        for (key, value) in rows.map_or_else(Break, Continue)? {
+            match self.places.get(&key).map(|place| &mut self.keys[*place]) {
+                Some(asked) if !asked.known && asked.value.is_none() => asked.value = Some(value),
+                _ => self.strays.push((key, value)),
+            }
+        }
+        // The database matches keys in some way of its own, so a key without a row proves nothing.
+        if let Some(fetch) = self.fetch.take_if(|_| !self.strays.is_empty()) {
+            fetch.give_up();
+            if fetch.state.counters.mismatched_batches.add(1) == 0 {
+                tracing::warn!(
+                    region = fetch.state.name,
+                    "a batch returned a row for a key that it was not asked for, or two rows for \
+                     one, so none was cached; check `row_key`, and normalise the keys"
+                );
+            }
+        }
+        if let Some(fetch) = &mut self.fetch {
+            for asked in self.keys.iter_mut().filter(|asked| !asked.known) {
+                if let Some(place) = asked.fetched {
+                    fetch.loaded(place, asked.value.take(), &mut with_ret);
+                }
+            }
+        }
+        Continue(self)
+    }
+
+    /// Gives a row for each distinct key that has one, in the order of asking.
+    pub async fn store(mut self) -> R {
+        if let Some(fetch) = &mut self.fetch {
+            Box::pin(fetch.store()).await;
+        }
+        self.take_answers();
+        self.into_outcome()
+    }
+
+    fn take_answers(&mut self) {
+        let Some(fetch) = &self.fetch else { return };
+        for asked in self.keys.iter_mut().filter(|asked| !asked.known) {
+            if let Some(value) = asked.fetched.and_then(|place| fetch.answer(place)) {
+                (asked.known, asked.value) = (true, value);
+            }
+        }
+    }
+
+    fn into_outcome(self) -> R {
+        let rows = self.keys.into_iter().filter_map(|asked| Some((asked.key, asked.value?)));
+        (self.from_rows)(rows.chain(self.strays).collect())
+    }
+}

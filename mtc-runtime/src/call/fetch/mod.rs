@@ -1,0 +1,308 @@
+//! What a read does about the keys that L1 cannot answer, be they one or many.
+//!
+//! It waits for other calls' flights (here), asks L2 (`lookup`), and after the body stores what that
+//! found (`store`).
+
+mod lookup;
+mod store;
+
+use foldhash::HashMap;
+use futures_util::future::join_all;
+use std::{sync::Arc, time::Duration};
+
+use super::{Options, key_id, tag_ids};
+use crate::{
+    AsKey, Region,
+    clock::{Moment, nanos},
+    context,
+    l1::{Held, Row, SharedRow},
+    node::{Boarding, Bound, Flight, Lead, Node, Outcome, Pulse, RegionState, stripes},
+    protocol::{Id, Token},
+};
+
+/// How many loads a call sees fail before it runs its own beside any others.
+const MOST_FAILURES: u32 = 2;
+/// How often a batch ends a wait only to find others loading more of its keys.
+const MOST_ROUNDS: u32 = 4;
+
+#[inline]
+pub(super) fn bypasses(bound: &Bound, options: &Options) -> bool {
+    let bypasses = !options.when || !bound.enabled || context::reads_bypass();
+    if bypasses {
+        bound.state.counters.bypassed.bump();
+    }
+    bypasses
+}
+
+/// The key's value, or the news that it has none, if L1 knows.
+#[inline]
+#[expect(clippy::option_option, reason = "no answer is not the answer that there is no row")]
+pub(super) fn from_l1<K: 'static, V: Clone + 'static, Via>(
+    node: &Node,
+    state: &RegionState,
+    slot: u64,
+    key: &(impl AsKey<K, Via> + ?Sized),
+    options: &Options,
+) -> Option<Option<V>> {
+    let held = usable(node, state, slot, options);
+    let row = held.as_ref().and_then(|held| held.row.downcast_ref::<Row<K, V>>());
+    let Some(row) = row.filter(|row| key.is_key(&row.key)) else {
+        state.counters.l1_misses.add(state.local.has_store().into());
+        return None;
+    };
+    state.counters.l1_hits.bump();
+    Some(row.value.clone())
+}
+
+#[inline]
+fn usable(node: &Node, state: &RegionState, slot: u64, options: &Options) -> Option<Arc<Held>> {
+    let held = state.local.get(slot)?;
+    let now = node.now();
+    let usable = now < held.expires
+        && node.trusts(state, &held.claim, now)
+        && node.tags.untouched(held.tags.as_deref(), held.claim.tag_writes)
+        && options.accepts(held.state, held.tags.is_some());
+    usable.then_some(held)
+}
+
+pub(super) struct Fetch<K: 'static, V: 'static> {
+    pub node: Arc<Node>,
+    pub state: Arc<RegionState>,
+    region: &'static Region<K, V>,
+    wanted: Vec<Wanted<K>>,
+    options: Options,
+    /// The ids of the tags that are known before the body.
+    tags: Option<Vec<Id>>,
+    /// What L2 last said the generations were, before the body: of the region, and of some tags.
+    generations: HashMap<Id, Token>,
+    lead: Option<Lead>,
+    /// The time that the call may still spend on L2.
+    budget: Duration,
+    began: Moment,
+    load_began: Moment,
+    load_ended: Moment,
+    failures_seen: u32,
+    rounds: u32,
+    blocking: bool,
+}
+
+struct Wanted<K> {
+    key: K,
+    id: Id,
+    slot: u64,
+    /// Set if this call leads the key.
+    flight: Option<Arc<Flight>>,
+    stage: Stage,
+    /// The serial of an answer in L2 that this call cannot use.
+    unusable: Token,
+    /// What the body found.
+    loaded: Option<store::Loaded>,
+}
+
+enum Stage {
+    Open,
+    /// Another call holds this lease.
+    Blocked(Token),
+    /// The body has to load it, and may store it under this lease. Without one it bypasses L2.
+    Load(Option<Token>),
+    Answered(SharedRow),
+}
+
+impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
+    #[inline(never)]
+    pub fn new(
+        node: &Arc<Node>,
+        state: &Arc<RegionState>,
+        region: &'static Region<K, V>,
+    ) -> Box<Self> {
+        let began = node.now();
+        Box::new(Self {
+            node: Arc::clone(node),
+            state: Arc::clone(state),
+            region,
+            wanted: Vec::new(),
+            options: Options::new(),
+            tags: None,
+            generations: HashMap::default(),
+            lead: None,
+            budget: node.settings.l2_timeout,
+            began,
+            load_began: began,
+            load_ended: began,
+            failures_seen: 0,
+            rounds: 0,
+            blocking: false,
+        })
+    }
+
+    /// Adds a key, unless it is one that is never cached.
+    #[inline(never)]
+    pub fn want(&mut self, key: K, slot: u64) -> bool {
+        let Some(id) = key_id(&self.node, &self.state, self.region, &key) else { return false };
+        let (stage, unusable) = (Stage::Open, Token::NONE);
+        self.wanted.push(Wanted { key, id, slot, flight: None, stage, unusable, loaded: None });
+        true
+    }
+
+    pub fn len(&self) -> usize {
+        self.wanted.len()
+    }
+
+    pub fn will_block(this: Option<&mut Self>) {
+        if let Some(this) = this {
+            this.blocking = true;
+        }
+    }
+
+    #[expect(clippy::option_option, reason = "no answer is not the answer that there is no row")]
+    pub fn answer(&self, place: usize) -> Option<Option<V>> {
+        let Stage::Answered(row) = &self.wanted[place].stage else { return None };
+        Some(row.downcast_ref::<Row<K, V>>()?.value.clone())
+    }
+
+    /// Leaves each key answered or ready for the body. False if the call's tags cannot be cached.
+    pub async fn resolve(&mut self, options: &Options) -> bool {
+        self.options = options.clone();
+        self.options.start_ttl(self.began);
+        if let Some(labels) = self.options.tags.take() {
+            self.tags = tag_ids(&self.node, &self.state, &[], &labels);
+            if self.tags.is_none() {
+                return false;
+            }
+        }
+        self.join_or_lead().await;
+        if let Some(pulse) = self.lead.as_ref().map(|lead| Arc::clone(&lead.crew.pulse)) {
+            self.take_what_came_meanwhile();
+            Pulse::watch(Some(&pulse), self.look_up()).await;
+        }
+        self.load_began = self.node.now();
+        true
+    }
+
+    fn is_patient(&self) -> bool {
+        self.failures_seen < MOST_FAILURES
+            && self.rounds < MOST_ROUNDS
+            && self.node.now() < self.deadline()
+    }
+
+    fn deadline(&self) -> Moment {
+        self.began + self.state.settings.load_wait
+    }
+
+    fn places(&self, wanted: impl Fn(&Stage) -> bool) -> Vec<usize> {
+        (0..self.wanted.len()).filter(|place| wanted(&self.wanted[*place].stage)).collect()
+    }
+
+    /// The body runs once, so a call has to see others' flights through before it starts its own.
+    async fn join_or_lead(&mut self) {
+        let tags = self.tags.as_ref().map(|tags| stripes(tags.iter().copied()));
+        loop {
+            let open = self.places(|stage| matches!(stage, Stage::Open));
+            if open.is_empty() {
+                return;
+            }
+            let ids: Vec<_> = open.iter().map(|place| self.wanted[*place].id).collect();
+            match self.node.board(&self.state, &ids, tags.as_deref(), self.is_patient()) {
+                Boarding::Join(joined) => {
+                    self.wait_for(
+                        joined.into_iter().map(|(at, flight)| (open[at], flight)).collect(),
+                    )
+                    .await;
+                }
+                Boarding::Lead(lead) => {
+                    for (place, flight) in open.into_iter().zip(&lead.crew.flights) {
+                        self.wanted[place].flight = Some(Arc::clone(flight));
+                    }
+                    self.lead = Some(lead);
+                    return;
+                }
+            }
+        }
+    }
+
+    async fn wait_for(&mut self, joined: Vec<(usize, Arc<Flight>)>) {
+        let node = Arc::clone(&self.node);
+        let (now, tag_writes) = (node.now(), node.tags.count());
+        let flights = joined.iter().map(|(_, flight)| flight);
+        if self.blocking {
+            let stuck = flights.clone().filter(|flight| flight.pulse.parked_on_this_thread());
+            node.end_flights(&stuck.cloned().collect::<Vec<_>>(), &Outcome::Abandoned);
+        }
+        let outcomes = join_all(flights.map(|flight| flight.outcome.wait()));
+        let mut failed = node.executor.within(self.deadline().since(now), outcomes).await.is_none();
+        let mut answered = false;
+        for (place, flight) in &joined {
+            // The flight's own tags and TTL were not known when this call joined it.
+            let fresh = |held: &Held| {
+                let since = held.claim.tag_writes;
+                (since == tag_writes || node.tags.untouched(held.tags.as_deref(), since))
+                    && now <= held.expires
+                    && self.options.accepts(held.state, held.tags.is_some())
+            };
+            match flight.outcome.get() {
+                Some(Outcome::Answered(held)) if fresh(held) => {
+                    self.state.counters.coalesced.bump();
+                    self.wanted[*place].stage = Stage::Answered(Arc::clone(&held.row));
+                    answered = true;
+                }
+                Some(Outcome::Abandoned) => {}
+                _ => failed = true,
+            }
+        }
+        self.failures_seen += u32::from(failed);
+        self.rounds += u32::from(answered);
+    }
+
+    /// A flight may have ended between this call's look at L1 and its boarding.
+    fn take_what_came_meanwhile(&mut self) {
+        for place in self.places(|stage| matches!(stage, Stage::Open)) {
+            let Wanted { key, slot, .. } = &self.wanted[place];
+            let same_key = |held: &Arc<Held>| {
+                held.row.downcast_ref::<Row<K, V>>().is_some_and(|row| row.key == *key)
+            };
+            if let Some(held) =
+                usable(&self.node, &self.state, *slot, &self.options).filter(same_key)
+            {
+                self.state.counters.coalesced.bump();
+                self.share(place, held);
+            }
+        }
+    }
+
+    /// Answers a key that this call leads, and with it the key's waiters.
+    fn share(&mut self, place: usize, held: Arc<Held>) {
+        let wanted = &mut self.wanted[place];
+        wanted.stage = Stage::Answered(Arc::clone(&held.row));
+        if let Some(flight) = &wanted.flight {
+            let _ = flight.outcome.set(Outcome::Answered(held));
+        }
+    }
+
+    /// [`share`](Self::share), and into L1 if no write has come since the flight began.
+    fn keep(&mut self, place: usize, held: Held) {
+        let (held, slot) = (Arc::new(held), self.wanted[place].slot);
+        let untouched = self.node.tags.untouched(held.tags.as_deref(), held.claim.tag_writes);
+        self.state.count_fill(untouched && self.state.local.fill(slot, Arc::clone(&held)));
+        self.share(place, held);
+    }
+
+    pub fn pulse(&self) -> Option<&Pulse> {
+        self.lead.as_ref().map(|lead| &*lead.crew.pulse)
+    }
+
+    pub fn load_ended(&mut self, succeeded: bool) {
+        self.load_ended = self.node.now();
+        self.state.load_nanos.add(nanos(self.load_ended.since(self.load_began)));
+        if !succeeded {
+            self.state.counters.loads_error.bump();
+            self.give_up();
+        }
+    }
+
+    /// There is nothing to store or to share.
+    pub fn give_up(&self) {
+        if let Some(lead) = &self.lead {
+            lead.end_all(&Outcome::Failed);
+        }
+    }
+}
