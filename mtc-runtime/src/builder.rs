@@ -130,6 +130,9 @@ impl Builder {
         /// own: for tests in paused time. It needs timers, and I/O for Redis. A non-async cached
         /// method that blocks the runtime's only thread cannot reach L2, and so loads for itself.
         runtime(runtime: tokio::runtime::Handle) => runtime = Some(runtime);
+        /// Fixes what the node draws at random, for a simulation that has to replay exactly.
+        #[doc(hidden)]
+        seed(seed: u64) => settings.seed = seed;
     }
 
     /// Turns L1 off, so that every read goes to L2.

@@ -1,6 +1,9 @@
 //! Every setting, its default, and what makes it impossible.
 
-use std::time::Duration;
+use std::{
+    hash::{BuildHasher, RandomState},
+    time::Duration,
+};
 
 use crate::clock::LONGEST;
 
@@ -20,6 +23,8 @@ pub(crate) struct Settings {
     pub replay_interval: Duration,
     pub outbox_capacity: usize,
     pub shutdown_timeout: Duration,
+    /// For tokens and jitter. No two nodes may have the same.
+    pub seed: u64,
 }
 
 impl Default for Settings {
@@ -47,6 +52,8 @@ impl Default for Settings {
             replay_interval: Duration::from_secs(1),
             outbox_capacity: 100_000,
             shutdown_timeout: Duration::from_secs(5),
+            // The hasher's keys come from the system, so nodes that start alike still draw apart.
+            seed: RandomState::new().hash_one(()),
         }
     }
 }

@@ -29,7 +29,7 @@ impl Redis {
         panic!("redis-server does not start");
     }
 
-    /// Starts it again, empty, on the same port.
+    /// Starts it again on the same port, with what was last saved.
     pub fn restart(&mut self) {
         self.stop();
         assert!(self.launch(), "redis-server does not start again");

@@ -1,7 +1,7 @@
 //! Writes that failed or were cancelled, and may commit all the same.
 
-use foldhash::HashMap;
 use parking_lot::Mutex;
+use std::collections::BTreeMap;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::{clock::Moment, protocol::Target};
@@ -9,7 +9,7 @@ use crate::{clock::Moment, protocol::Target};
 /// What to invalidate a second time, and when. Each token keeps shutdown waiting.
 pub(crate) struct Doubts {
     capacity: usize,
-    due: Mutex<HashMap<Target, (Moment, TaskTrackerToken)>>,
+    due: Mutex<BTreeMap<Target, (Moment, TaskTrackerToken)>>,
 }
 
 impl Doubts {
@@ -26,6 +26,8 @@ impl Doubts {
 
     pub fn take_due(&self, now: Moment) -> Vec<(Target, TaskTrackerToken)> {
         let mut due = self.due.lock();
-        due.extract_if(|_, (at, _)| *at <= now).map(|(target, (_, open))| (target, open)).collect()
+        due.extract_if(.., |_, (at, _)| *at <= now)
+            .map(|(target, (_, open))| (target, open))
+            .collect()
     }
 }

@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use tokio::sync::SetOnce;
 
 use super::{Node, Pulse, RegionState};
@@ -18,8 +18,9 @@ pub(crate) struct Flights(Mutex<Table>);
 struct Table {
     /// The flight that a new call may join, for each key.
     latest: HashMap<Id, Arc<Flight>>,
-    /// Every call that leads flights, by its address.
-    crews: HashMap<usize, Arc<Crew>>,
+    /// Every call that leads flights, by the number of its boarding.
+    crews: BTreeMap<u64, Arc<Crew>>,
+    boardings: u64,
 }
 
 pub(crate) struct Flight {
@@ -56,6 +57,7 @@ pub(crate) enum Boarding {
 /// A leader's hold on its flights. However it is dropped, waiters go on and leases are released.
 pub(crate) struct Lead {
     node: Arc<Node>,
+    number: u64,
     pub crew: Arc<Crew>,
 }
 
@@ -101,11 +103,13 @@ impl Node {
             Arc::new(Flight { id, claim, pulse: Arc::clone(&pulse), outcome, lease })
         });
         let crew = Arc::new(Crew { flights: flights.collect(), pulse });
-        table.crews.insert(Arc::as_ptr(&crew).addr(), Arc::clone(&crew));
+        table.boardings += 1;
+        let number = table.boardings;
+        table.crews.insert(number, Arc::clone(&crew));
         if patient {
             table.latest.extend(crew.flights.iter().map(|flight| (flight.id, Arc::clone(flight))));
         }
-        Boarding::Lead(Lead { node: Arc::clone(self), crew })
+        Boarding::Lead(Lead { node: Arc::clone(self), number, crew })
     }
 
     pub fn release_leases(self: &Arc<Self>, flights: &[Arc<Flight>]) {
@@ -133,7 +137,7 @@ impl Drop for Lead {
     fn drop(&mut self) {
         self.end_all(if std::thread::panicking() { &Outcome::Failed } else { &Outcome::Abandoned });
         let mut table = self.node.flights.0.lock();
-        table.crews.remove(&Arc::as_ptr(&self.crew).addr());
+        table.crews.remove(&self.number);
         for flight in &self.crew.flights {
             if table.latest.get(&flight.id).is_some_and(|latest| Arc::ptr_eq(latest, flight)) {
                 table.latest.remove(&flight.id);

@@ -15,7 +15,6 @@ mod regions;
 mod tags;
 
 use std::{
-    hash::{BuildHasher, RandomState},
     sync::atomic::{
         AtomicBool, AtomicU64,
         Ordering::{Acquire, Relaxed, Release},
@@ -24,6 +23,7 @@ use std::{
 };
 use tokio::sync::Notify;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use xxhash_rust::xxh3::xxh3_64;
 
 pub(crate) use delivery::Intent;
 pub(crate) use flights::{Boarding, Flight, Lead, Outcome};
@@ -67,7 +67,6 @@ pub(crate) struct Node {
     closed: AtomicBool,
     /// Every message that was published `max_staleness` before this moment has been handled.
     trusted_until: AtomicU64,
-    random: RandomState,
     draws: AtomicU64,
 }
 
@@ -81,10 +80,9 @@ impl Node {
         outbox: Box<dyn Outbox>,
         regions: Regions,
     ) -> Self {
-        let random = RandomState::new();
         Self {
             app,
-            id: Token(random.hash_one(0_u64)),
+            id: draw(settings.seed, 0),
             tags: tags::TagWrites::default(),
             flights: flights::Flights::default(),
             pending: pending::Pending::new(settings.outbox_capacity),
@@ -96,7 +94,6 @@ impl Node {
             closed: AtomicBool::new(false),
             trusted_until: AtomicU64::new(if link.is_some() { 0 } else { Moment::NEVER.0 }),
             draws: AtomicU64::new(1),
-            random,
             settings,
             executor,
             codec,
@@ -111,9 +108,8 @@ impl Node {
         self.executor.clock.now()
     }
 
-    /// The hasher's keys come from the system, so nodes that start alike still draw apart.
     pub fn token(&self) -> Token {
-        Token(self.random.hash_one(self.draws.fetch_add(1, Relaxed)).max(1))
+        draw(self.settings.seed, self.draws.fetch_add(1, Relaxed))
     }
 
     /// Shortens a TTL at random, to spread the ends of entries that are stored together.
@@ -164,4 +160,8 @@ impl Node {
         let l2_up = !self.is_closed() && self.link.as_ref().is_some_and(Link::is_up);
         Stats { l2_up, ..stats }
     }
+}
+
+fn draw(seed: u64, number: u64) -> Token {
+    Token(xxh3_64(&(u128::from(seed) << 64 | u128::from(number)).to_le_bytes()).max(1))
 }

@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use crate::protocol::{Id, Target};
 
@@ -18,7 +18,7 @@ struct Marks {
     /// In the outbox, with the number of the latest save.
     saved: HashMap<Id, (u64, Target)>,
     /// Whole regions and kinds of tag, with writes that the outbox did not take, with the number of the latest.
-    overflowed: HashMap<Id, (u64, Target)>,
+    overflowed: BTreeMap<Id, (u64, Target)>,
     last: u64,
 }
 

@@ -4,7 +4,7 @@ use bytes::{Buf, BufMut};
 
 use super::{Id, PREAMBLE};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum Target {
     Key {
         region: Id,

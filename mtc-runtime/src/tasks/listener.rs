@@ -31,6 +31,7 @@ pub(super) async fn run(node: Arc<Node>) {
                 resync(&node, first);
                 link.health.send_modify(|health| health.subscription = Some(ear.id));
                 tokio::select! {
+                    biased;
                     () = ended => tracing::debug!("the subscription has ended"),
                     () = ear.until_silent(link, patience) => tracing::debug!("the subscription is silent"),
                 }

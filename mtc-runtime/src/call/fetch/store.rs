@@ -176,13 +176,17 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         Some(())
     }
 
-    /// A rejected load fills no L1, and answers with L2's `winner` if there is one.
-    fn rejected(&mut self, place: usize, winner: Option<Held>) {
+    /// A rejected load fills no L1. It answers with what L2 has `instead` only if that is newer by its
+    /// version: L2 may by now be a replica that has gone back in time.
+    fn rejected(&mut self, place: usize, instead: Option<Held>) {
         self.state.counters.l2_stores_rejected.bump();
         self.state.count_fill(false);
-        if let Some(held) = winner.or_else(|| Some(self.own(place, Moment::NEVER)?.0)) {
-            self.share(place, Arc::new(held));
-        }
+        let Some((own, _)) = self.own(place, Moment::NEVER) else { return };
+        let newer = |other: &Held| match other.state {
+            State::Tombstone => own.version.is_some() && other.version >= own.version,
+            _ => own.version.is_some() && other.version > own.version,
+        };
+        self.share(place, Arc::new(instead.filter(newer).unwrap_or(own)));
     }
 
     /// A generation that is asked for after the body counts only if it is from before the body: it

@@ -20,7 +20,7 @@ use crate::BuildError;
 /// your own.
 pub struct RedisStore {
     client: Client,
-    connection: Mutex<Option<MultiplexedConnection>>,
+    connection: Mutex<Option<script::Connection>>,
 }
 
 impl RedisStore {
@@ -58,7 +58,9 @@ impl RedisStore {
 #[async_trait::async_trait]
 impl L2Store for RedisStore {
     async fn connect(&self) -> Result<(), L2Error> {
-        let connection = self.open(AsyncConnectionConfig::new()).await?;
+        let identifying =
+            script::Connection::identify(self.open(AsyncConnectionConfig::new()).await?);
+        let connection = identifying.await.map_err(|error| classify(&error))?;
         *self.connection.lock() = Some(connection);
         Ok(())
     }

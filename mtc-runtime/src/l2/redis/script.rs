@@ -1,9 +1,11 @@
 //! Commands as calls of `transition.lua`, and its replies.
 
 use redis::{
-    Cmd, ErrorKind, Pipeline, RedisError, RedisResult, Script, Value, aio::MultiplexedConnection,
+    Cmd, ErrorKind, InfoDict, Pipeline, RedisError, RedisResult, Script, Value,
+    aio::MultiplexedConnection,
 };
 use std::sync::LazyLock;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
     l2::{Command, Reply},
@@ -13,8 +15,23 @@ use crate::{
 const SOURCE: &str = include_str!("transition.lua");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 
+#[derive(Clone)]
+pub(super) struct Connection {
+    link: MultiplexedConnection,
+    /// Stands for the server's process, which a connection cannot outlive.
+    server: Token,
+}
+
+impl Connection {
+    pub async fn identify(mut link: MultiplexedConnection) -> RedisResult<Self> {
+        let info: InfoDict = redis::cmd("INFO").arg("server").query_async(&mut link).await?;
+        let run: String = info.get("run_id").ok_or((ErrorKind::Client, "INFO gives no run_id"))?;
+        Ok(Self { link, server: Token(xxh3_64(run.as_bytes())) })
+    }
+}
+
 pub(super) async fn run(
-    connection: &mut MultiplexedConnection,
+    connection: &mut Connection,
     commands: &[Command],
 ) -> RedisResult<Vec<Reply>> {
     let mut values = send(connection, commands, false).await?;
@@ -32,7 +49,7 @@ pub(super) async fn run(
 
 /// `EVAL` leaves the script with the server, so the first command's is enough for the rest.
 async fn send(
-    connection: &mut MultiplexedConnection,
+    connection: &mut Connection,
     commands: &[Command],
     with_source: bool,
 ) -> RedisResult<Vec<Value>> {
@@ -46,12 +63,13 @@ async fn send(
         let mut call = redis::cmd(name);
         call.arg(script).arg(1).arg(command.key());
         arguments(&mut call, command);
+        call.arg(&token(connection.server));
         pipeline.add_command(call);
     }
     if pipeline.is_empty() {
         return Ok(Vec::new());
     }
-    connection.send_packed_commands(&pipeline, 0, pipeline.len()).await
+    connection.link.send_packed_commands(&pipeline, 0, pipeline.len()).await
 }
 
 fn arguments(call: &mut Cmd, command: &Command) {

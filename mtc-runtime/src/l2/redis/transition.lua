@@ -2,10 +2,12 @@
 -- The twin of protocol/table.rs, which gives the reasons for each rule.
 --
 -- KEYS[1]  the key
--- ARGV     operation, channel, message (both empty for none), then the operation's own arguments
+-- ARGV     operation, channel, message (both empty for none), the operation's own arguments, and
+--          last 8 bytes that name this run of the server
 -- Returns  granted (0 or 1), the time in milliseconds, and the record (empty if not asked for)
 
 local key, op, channel, message = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
+local server = ARGV[#ARGV]
 
 local PREAMBLE, HEADER, HEADER_LEN = 'mtc\1', '>c4BBi4I4I6I6I6I6c8c8c8', 62
 local ABSENT, VALUE, TOMBSTONE, MISSING, FENCE, GENERATION = 0, 1, 2, 3, 4, 5
@@ -60,11 +62,11 @@ local function blank(state)
   }
 end
 
-local function encode(r)
+local function encode(r, serial)
   local version = r.version or { 0, 0 }
   return struct.pack(HEADER, PREAMBLE, r.state, r.version and 1 or 0, version[1], version[2],
     r.answers_until, r.settles_at, r.expires_at, r.lease_until,
-    r.lease, r.serial, r.generation) .. r.body
+    r.lease, serial or r.serial, r.generation) .. r.body
 end
 
 local function decode(bytes)
@@ -144,6 +146,11 @@ local function open()
     error(stored)
   end
   local r = decode(stored)
+  if r and r.state == GENERATION then
+    -- After a restart from a snapshot, or a failover, entries may be older than writes that were
+    -- acknowledged. A generation that another run of a server made is void, and with it they are.
+    if r.serial ~= server then r = nil else r.serial = NONE end
+  end
   if r and (r.state == GENERATION) == (op == 'generation' or op == 'rotate') then return r end
   return fence(nil, 0, now + UNREADABLE_FENCE_MS)
 end
@@ -249,7 +256,8 @@ local function ping()
 end
 
 local function set(r, kept_until)
-  return redis.pcall('SET', key, encode(r), 'PXAT', string.format('%.0f', kept_until))
+  local bytes = encode(r, r.state == GENERATION and server)
+  return redis.pcall('SET', key, bytes, 'PXAT', string.format('%.0f', kept_until))
 end
 
 -- Tells whether the record went in as it is.

@@ -153,3 +153,20 @@ async fn when_an_update_is_overtaken_by_a_delete_and_a_reset_version(mode: Mode)
         rig.assert_converged(1).await;
     }
 }
+
+in_modes!(#[tokio::test] after_a_restart_from_an_old_snapshot: l2_only, both);
+async fn after_a_restart_from_an_old_snapshot(mode: Mode) {
+    let mut rig = Rig::racing(mode).await;
+    rig.assert_converged(1).await;
+    rig.redis().run("SAVE");
+    rig.a.save(1, "second").await.unwrap();
+    rig.redis_mut().restart();
+    assert_eq!(rig.redis().entry_keys().len(), 1, "the old row is back in Redis");
+    for node in [&rig.a, &rig.b] {
+        let back = || node.cache.stats().resyncs == 1 && node.cache.stats().l2_up;
+        mtc_tests::until("the recovery", back).await;
+        node.version(2).await;
+        node.replayed().await;
+    }
+    rig.assert_converged(1).await;
+}

@@ -78,3 +78,20 @@ async fn after_a_write_that_failed_but_committed(mode: Mode) {
     rig.db.fail(false);
     assert_eq!(rig.a.version(1).await, Some(2));
 }
+
+#[tokio::test]
+async fn when_redis_goes_back_to_a_snapshot_during_the_load() {
+    let mut rig = Rig::racing(Mode::L2Only).await;
+    rig.a.version(1).await;
+    rig.redis().run("SAVE");
+    rig.a.touch(1).await.unwrap();
+    let loaded = rig.db.hold(Point::Loaded);
+    let read = rig.a.spawn_read(1);
+    loaded.reached().await;
+    rig.redis_mut().restart();
+    until("the outage", || !rig.a.cache.stats().l2_up || rig.a.cache.stats().resyncs == 1).await;
+    rig.a.version(2).await;
+    rig.a.replayed().await;
+    loaded.open();
+    assert_eq!((read.await.unwrap(), rig.a.stats().l2_stores_rejected), (Some(2), 1));
+}

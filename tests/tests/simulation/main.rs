@@ -1,0 +1,65 @@
+//! The real runtime on three nodes, in virtual time, against a faulty L2. A seed decides everything.
+//!
+//! `MTC_SEEDS=17..18` picks the seeds, and a single seed prints its history. The default is `0..1000`.
+
+mod history;
+mod l1;
+mod network;
+mod repository;
+mod run;
+
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+fn seeds() -> Range<u64> {
+    let Ok(range) = std::env::var("MTC_SEEDS") else { return 0..1000 };
+    let ends = range
+        .split_once("..")
+        .and_then(|(from, to)| Some(from.trim().parse().ok()?..to.trim().parse().ok()?));
+    ends.expect("MTC_SEEDS is a range, such as 0..1000")
+}
+
+#[test]
+fn the_promises_hold_for_every_seed() {
+    let seeds = seeds();
+    let (next, reads, hits) = (AtomicU64::new(seeds.start), AtomicU64::new(0), AtomicU64::new(0));
+    let work = || {
+        for seed in std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
+            .take_while(|seed| *seed < seeds.end)
+        {
+            let history = std::panic::catch_unwind(|| run::simulate(seed));
+            let verdict = history.map_err(|_| "a panic".to_owned()).and_then(|history| {
+                if seeds.end - seeds.start == 1 {
+                    println!("{history}");
+                }
+                reads.fetch_add(history.reads.len() as u64, Relaxed);
+                hits.fetch_add(
+                    history.reads.iter().filter(|read| !read.loaded).count() as u64,
+                    Relaxed,
+                );
+                history.check()
+            });
+            if let Err(breach) = verdict {
+                next.store(seeds.end, Relaxed);
+                panic!("seed {seed}: {breach}\nto see it again: MTC_SEEDS={seed}..{}", seed + 1);
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            scope.spawn(work);
+        }
+    });
+    let (reads, hits) = (reads.into_inner(), hits.into_inner());
+    println!("seeds {seeds:?}: {reads} answers checked, {hits} of them from the cache");
+    assert!(hits > reads / 4, "a cache that answers so little proves nothing");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..20 {
+        assert!(run::simulate(seed).to_string() == run::simulate(seed).to_string(), "seed {seed}");
+    }
+}

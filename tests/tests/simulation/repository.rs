@@ -1,0 +1,187 @@
+//! A table of a few rows, and every kind of cached method on it.
+
+use mtc_runtime::{
+    Region, Tag, cache_evict, cache_update, cached_batch, cached_read, committed, transaction,
+};
+use serde::{Deserialize, Serialize};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+use tokio::sync::MutexGuard;
+
+use crate::{history::Commit, run::Sim};
+
+pub const IDS: [i64; 3] = [0, 1, 2];
+
+/// A deleted row keeps its place, so that its version goes on if it comes back.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Row {
+    pub id: i64,
+    pub version: i64,
+    pub commit: usize,
+    exists: bool,
+}
+
+pub struct Failure;
+
+pub static ROWS: Region<i64, Row> = Region::new("row").version(|row| row.version);
+static PAGES: Region<i64, Row> = Region::new("page");
+static TOKENS: Region<i64, Row> = Region::new("token");
+static SECRETS: Region<i64, Row> = Region::local_only("secret");
+static ROW: Tag<i64> = Tag::new("row");
+
+impl Sim {
+    fn row(&self, id: i64) -> Row {
+        let world = self.world();
+        let commits =
+            world.history.commits.iter().enumerate().filter(|(_, commit)| commit.id == id);
+        let (version, (commit, last)) = (0..).zip(commits).last().unwrap();
+        Row { id, version, commit, exists: last.exists }
+    }
+
+    pub fn commit(&self, id: i64, exists: bool, write: Option<usize>) -> Row {
+        let at = self.now();
+        self.world().history.commits.push(Commit { id, exists, at, write });
+        self.row(id)
+    }
+}
+
+/// One call's connection to the database.
+pub struct Repository {
+    pub sim: Arc<Sim>,
+    /// The call's place among the history's writes, if it is one.
+    pub write: Option<usize>,
+    pub loaded: AtomicBool,
+}
+
+impl Repository {
+    async fn select(&self, ids: &[i64]) -> Result<Vec<Row>, Failure> {
+        self.loaded.store(true, Relaxed);
+        self.sim.database_delay().await;
+        let rows = ids.iter().map(|id| self.sim.row(*id)).collect();
+        self.sim.database_delay().await;
+        if self.sim.fails() { Err(Failure) } else { Ok(rows) }
+    }
+
+    async fn lock(&self, id: i64) -> MutexGuard<'_, ()> {
+        self.sim.locks[id as usize].lock().await
+    }
+
+    /// A failure may come before the commit, after it, or with the commit still to come.
+    async fn change(&self, ids: &[i64], exists: bool) -> Result<Row, Failure> {
+        self.sim.database_delay().await;
+        if self.sim.fails() {
+            let (sim, id, write) = (Arc::clone(&self.sim), ids[0], self.write);
+            tokio::spawn(async move {
+                sim.wait(sim.number(0..4_000)).await;
+                if sim.chance(0.5) && sim.locks[id as usize].try_lock().is_ok() {
+                    sim.commit(id, exists, write);
+                }
+            });
+            return Err(Failure);
+        }
+        let mut last = Err(Failure);
+        for id in ids {
+            let _locked = self.lock(*id).await;
+            last = Ok(self.sim.commit(*id, exists, self.write));
+        }
+        self.sim.database_delay().await;
+        if self.sim.fails() { Err(Failure) } else { last }
+    }
+
+    #[cached_read(ROWS, key = id)]
+    pub async fn find(&self, id: i64) -> Result<Option<Row>, Failure> {
+        Ok(self.select(&[id]).await?.pop().filter(|row| row.exists))
+    }
+
+    #[cached_batch(ROWS, keys = ids, row_key = ret.id)]
+    pub async fn find_many(&self, ids: &[i64]) -> Result<Vec<Row>, Failure> {
+        Ok(self.select(ids).await?.into_iter().filter(|row| row.exists).collect())
+    }
+
+    #[cached_read(PAGES, key = id, tags = [ROW.of(id)])]
+    pub async fn page(&self, id: i64) -> Result<Option<Row>, Failure> {
+        self.find(id).await
+    }
+
+    #[cached_read(TOKENS, key = id, tags = [ROW.of(ret.id)], ttl = Duration::from_secs(20))]
+    pub async fn token(&self, id: i64) -> Result<Option<Row>, Failure> {
+        Ok(self.select(&[id]).await?.pop())
+    }
+
+    #[cached_read(SECRETS, key = id, tags = [ROW.of(id)])]
+    pub async fn secret(&self, id: i64) -> Result<Option<Row>, Failure> {
+        self.find(id).await
+    }
+
+    #[cache_update(ROWS, key = id)]
+    #[cache_evict(tag = ROW.of(id))]
+    pub async fn save(&self, id: i64) -> Result<Row, Failure> {
+        self.change(&[id], true).await
+    }
+
+    #[cache_update(ROWS, key = ret.id)]
+    #[cache_evict(tag = ROW.of(ret.id))]
+    pub async fn save_unknown(&self, id: i64) -> Result<Row, Failure> {
+        self.change(&[id], true).await
+    }
+
+    /// The version that it gives may be out of date.
+    #[cache_evict(ROWS, key = id, version = ret)]
+    #[cache_evict(tag = ROW.of(id))]
+    pub async fn delete(&self, id: i64) -> Result<i64, Failure> {
+        let before = self.sim.row(id).version;
+        let deleted = self.change(&[id], false).await?;
+        Ok(if self.sim.chance(0.8) { deleted.version - 1 } else { before })
+    }
+
+    #[cache_evict(ROWS, keys = ids)]
+    #[cache_evict(tag = ROW.each(ids))]
+    pub async fn touch(&self, ids: &[i64]) -> Result<Row, Failure> {
+        self.change(ids, true).await
+    }
+
+    #[cache_evict(ROWS, all)]
+    #[cache_evict(tag = ROW.each(IDS))]
+    pub async fn touch_all(&self) -> Result<Row, Failure> {
+        self.change(&IDS, true).await
+    }
+
+    #[cache_update(ROWS, key = row.id, transactional(self))]
+    #[cache_evict(tag = ROW.of(row.id))]
+    async fn save_uncommitted(&self, row: Row) -> Row {
+        self.sim.database_delay().await;
+        row
+    }
+
+    /// A row has to name its commit before it has one, so a transaction decides at its start
+    /// whether it will commit, and then keeps every other commit out.
+    pub async fn in_transaction(&self, ids: &[i64]) -> Result<(), Failure> {
+        transaction(async {
+            let mut locks = Vec::new();
+            for id in IDS {
+                locks.push(self.lock(id).await);
+            }
+            let (commits, first) = (self.sim.chance(0.6), self.sim.world().history.commits.len());
+            for (offset, id) in ids.iter().enumerate() {
+                let commit = if commits { first + offset } else { usize::MAX };
+                let version = self.sim.row(*id).version + 1;
+                self.save_uncommitted(Row { id: *id, version, commit, exists: true }).await;
+            }
+            if commits {
+                for id in ids {
+                    self.sim.commit(*id, true, self.write);
+                }
+                drop(locks);
+                self.sim.database_delay().await;
+                committed(if self.sim.fails() { Err(Failure) } else { Ok(()) })?;
+            }
+            Ok(())
+        })
+        .await
+    }
+}

@@ -1,0 +1,391 @@
+//! One run: clients, faults, and a last look once all is calm.
+
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use fastrand::Rng;
+use futures_util::future::join_all;
+use mtc_runtime::Cache;
+use parking_lot::{Mutex, MutexGuard};
+use sha2::{Digest, Sha256};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    history::{At, History, Read, Write},
+    l1::Fifo,
+    network::{Link, Server, Trouble},
+    repository::{IDS, Repository},
+};
+
+const CLIENTS: usize = 6;
+const CALLS: usize = 30;
+/// From the end of a write that failed until its second invalidation is in L2 or in the outbox.
+const DOUBT_MS: u64 = 8_000;
+
+pub struct Sim {
+    start: Instant,
+    /// How likely each kind of mishap is in this run. Some runs have none of a kind, so that one
+    /// fault's recovery does not hide another's harm.
+    slow_network: f64,
+    slow_database: f64,
+    failure: f64,
+    pub locks: [tokio::sync::Mutex<()>; IDS.len()],
+    world: Mutex<World>,
+}
+
+pub struct World {
+    random: Rng,
+    events: u64,
+    pub history: History,
+    pub server: Server,
+    /// By node. One that restarts is a new node.
+    pub trouble: Vec<Trouble>,
+    alive: Vec<Node>,
+    /// The writes that are not known to have reached L2, and from when to look.
+    unreached: BTreeMap<usize, u64>,
+    /// The write calls that are running.
+    running: Vec<usize>,
+}
+
+#[derive(Clone)]
+struct Node {
+    number: usize,
+    cache: Cache,
+    dead: CancellationToken,
+}
+
+pub fn simulate(seed: u64) -> History {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    runtime.unwrap().block_on(async {
+        let mut random = Rng::with_seed(seed);
+        let mut odds = || [0.0, 0.02, 0.1][random.usize(..3)];
+        let (slow_network, slow_database, failure) = (odds(), 2.0 * odds(), odds());
+        let (events, history, server, trouble, alive, unreached, running) = Default::default();
+        let world = Mutex::new(World {
+            random,
+            events,
+            history,
+            server,
+            trouble,
+            alive,
+            unreached,
+            running,
+        });
+        let (start, locks) = (Instant::now(), Default::default());
+        let sim = Arc::new(Sim { start, slow_network, slow_database, failure, locks, world });
+        timeout(Duration::from_mins(10), sim.run()).await.expect("the run does not end");
+        // The nodes hold the simulation, and it holds them.
+        sim.world().alive.clear();
+        std::mem::take(&mut sim.world().history)
+    })
+}
+
+impl Sim {
+    pub fn world(&self) -> MutexGuard<'_, World> {
+        self.world.lock()
+    }
+
+    pub fn millis(&self) -> u64 {
+        self.start.elapsed().as_millis() as u64
+    }
+
+    pub fn now(&self) -> At {
+        let mut world = self.world();
+        world.events += 1;
+        At(self.millis(), world.events)
+    }
+
+    pub fn chance(&self, odds: f64) -> bool {
+        self.world().random.f64() < odds
+    }
+
+    pub fn number(&self, range: Range<u64>) -> u64 {
+        self.world().random.u64(range)
+    }
+
+    pub fn fails(&self) -> bool {
+        self.chance(self.failure)
+    }
+
+    /// No time at all still lets other tasks go first, now and then.
+    pub async fn wait(&self, millis: u64) {
+        if millis > 0 {
+            sleep(Duration::from_millis(millis)).await;
+        } else if self.chance(0.5) {
+            tokio::task::yield_now().await;
+        }
+    }
+
+    pub async fn wait_until(&self, millis: u64) {
+        if let Some(left) = millis.checked_sub(self.millis()) {
+            sleep(Duration::from_millis(left)).await;
+        }
+    }
+
+    pub async fn network_delay(&self) {
+        self.wait(self.number(if self.chance(self.slow_network) { 0..300 } else { 0..4 })).await;
+    }
+
+    pub async fn database_delay(&self) {
+        self.wait(self.number(if self.chance(self.slow_database) { 0..1_500 } else { 0..6 })).await;
+    }
+
+    async fn run(self: &Arc<Self>) {
+        for id in IDS {
+            self.commit(id, id > 0, None);
+        }
+        for _ in 0..3 {
+            self.start_node().await;
+        }
+        let watcher = tokio::spawn(Arc::clone(self).watch_replays());
+        let calm = CancellationToken::new();
+        let faults = tokio::spawn(Arc::clone(self).cause_faults(calm.clone()));
+        let clients = (0..CLIENTS).map(|client| tokio::spawn(Arc::clone(self).client(client % 3)));
+        join_all(clients).await.into_iter().for_each(Result::unwrap);
+        calm.cancel();
+        faults.await.unwrap();
+
+        while !self.world().unreached.is_empty() {
+            self.wait(100).await;
+        }
+        watcher.abort();
+        self.wait(1_000).await;
+        let nodes = self.world().alive.clone();
+        for node in &nodes {
+            for (how, id) in (0..5).flat_map(|how| IDS.map(|id| (how, id))) {
+                node.cache.scope(self.read(node, how, &[id])).await;
+            }
+        }
+    }
+
+    async fn start_node(self: &Arc<Self>) {
+        let number = self.world().trouble.len();
+        self.world().trouble.push(Trouble::default());
+        let builder = Cache::builder("sim").l2_store(Link { sim: Arc::clone(self), node: number });
+        let builder =
+            builder.runtime(tokio::runtime::Handle::current()).seed(self.number(0..u64::MAX));
+        let builder = builder
+            .l1_store(Fifo::new)
+            .l1_capacity(self.number(2..8))
+            .outbox_capacity([2, 99, 99][self.number(0..3) as usize]);
+        let builder = if self.chance(0.15) { builder.l2_only() } else { builder };
+        let node =
+            Node { number, cache: builder.build().await.unwrap(), dead: CancellationToken::new() };
+        self.world().alive.push(node);
+    }
+
+    async fn client(self: Arc<Self>, place: usize) {
+        let pause = [10, 100, 600][self.number(0..3) as usize];
+        for _ in 0..CALLS {
+            self.wait(self.number(0..pause)).await;
+            let node = self.world().alive[place].clone();
+            let mut ids = IDS.to_vec();
+            self.world().random.shuffle(&mut ids);
+            ids.truncate(self.number(1..4) as usize);
+            if self.chance(0.75) {
+                let how = self.number(0..8);
+                self.unless_cancelled(&node, self.read(&node, how, &ids)).await;
+            } else {
+                self.write(&node, &ids).await;
+            }
+        }
+    }
+
+    async fn unless_cancelled<F: Future>(&self, node: &Node, call: F) -> Option<F::Output> {
+        let patience =
+            Duration::from_millis(if self.fails() { self.number(0..20) } else { 100_000 });
+        node.dead.run_until_cancelled(timeout(patience, node.cache.scope(call))).await?.ok()
+    }
+
+    async fn read(self: &Arc<Self>, node: &Node, how: u64, ids: &[i64]) {
+        let repository = Repository { sim: Arc::clone(self), write: None, loaded: false.into() };
+        let (id, began) = (ids[0], self.now());
+        let (how, ids, rows) = match how {
+            0 => ("batch", ids, repository.find_many(ids).await),
+            1 => ("page", &ids[..1], repository.page(id).await.map(Vec::from_iter)),
+            2 => ("token", &ids[..1], repository.token(id).await.map(Vec::from_iter)),
+            3 => ("secret", &ids[..1], repository.secret(id).await.map(Vec::from_iter)),
+            _ => ("find", &ids[..1], repository.find(id).await.map(Vec::from_iter)),
+        };
+        let (ended, loaded) = (self.now(), repository.loaded.load(Relaxed));
+        assert!(
+            rows.is_ok() || loaded,
+            "an error came from somewhere other than the call's own load"
+        );
+        for (rows, &id) in rows.iter().flat_map(|rows| std::iter::repeat(rows).zip(ids)) {
+            let saw = rows.iter().find(|row| row.id == id).map(|row| row.commit);
+            self.world().history.reads.push(Read {
+                node: node.number,
+                how,
+                id,
+                began,
+                ended,
+                saw,
+                loaded,
+            });
+        }
+    }
+
+    async fn write(self: &Arc<Self>, node: &Node, ids: &[i64]) {
+        let write = self.world().history.writes.len();
+        self.world().history.writes.push(Write {
+            node: node.number,
+            returned: None,
+            reached: None,
+        });
+        self.world().running.push(write);
+        let repository =
+            Repository { sim: Arc::clone(self), write: Some(write), loaded: false.into() };
+        let call = async {
+            match self.number(0..20) {
+                0..10 => repository.save(ids[0]).await.map(drop),
+                10 => repository.save_unknown(ids[0]).await.map(drop),
+                11..15 => repository.delete(ids[0]).await.map(drop),
+                15..17 => repository.touch(ids).await.map(drop),
+                17 => repository.touch_all().await.map(drop),
+                _ => repository.in_transaction(ids).await,
+            }
+        };
+        let outcome = self.unless_cancelled(node, call).await;
+        let now = self.now();
+        let mut world = self.world();
+        world.running.retain(|running| *running != write);
+        if !node.dead.is_cancelled() {
+            world.history.writes[write].returned = outcome.is_some().then_some(now);
+            world
+                .unreached
+                .insert(write, now.0 + if matches!(outcome, Some(Ok(()))) { 0 } else { DOUBT_MS });
+            drop(world);
+            self.note_reached();
+        }
+    }
+
+    /// A node with nothing left to replay claims that its writes are in L2, and is held to that.
+    fn note_reached(&self) {
+        let (now, nodes) = (self.now(), self.world().alive.clone());
+        for node in nodes {
+            let World { unreached, history, .. } = &mut *self.world();
+            let due = |write: &usize, from: &u64| {
+                history.writes[*write].node == node.number && *from <= now.0
+            };
+            let due: Vec<_> = unreached
+                .iter()
+                .filter(|(write, from)| due(write, from))
+                .map(|(write, _)| *write)
+                .collect();
+            let Some(stats) = (!due.is_empty()).then(|| node.cache.stats()) else { continue };
+            if stats
+                .regions
+                .values()
+                .chain(stats.tags.values())
+                .all(|region| region.outbox_depth == 0)
+            {
+                for write in due {
+                    unreached.remove(&write);
+                    history.writes[write].reached = Some(now);
+                }
+            }
+        }
+    }
+
+    async fn watch_replays(self: Arc<Self>) {
+        loop {
+            self.wait(100).await;
+            self.note_reached();
+        }
+    }
+
+    async fn cause_faults(self: Arc<Self>, calm: CancellationToken) {
+        let kinds: Vec<_> = (0..8).filter(|_| self.chance(0.4)).collect();
+        let pause = [100, 500, 2_000][self.number(0..3) as usize];
+        while !kinds.is_empty()
+            && calm.run_until_cancelled(self.wait(self.number(1..pause))).await.is_some()
+        {
+            let kind = kinds[self.number(0..kinds.len() as u64) as usize];
+            let (place, until) =
+                (self.number(0..3) as usize, self.millis() + self.number(0..pause + 500));
+            let node = self.world().alive[place].clone();
+            let fault = match kind {
+                0..3 => self.evict(),
+                3 if self.chance(0.1) => self.crash(place).await,
+                _ => self.world().disturb(kind, node.number, until),
+            };
+            let now = self.now();
+            self.world().history.faults.push((now, fault));
+        }
+    }
+
+    async fn crash(self: &Arc<Self>, place: usize) -> String {
+        self.start_node().await;
+        let World { alive, trouble, unreached, history, server, .. } = &mut *self.world();
+        let node = alive.swap_remove(place);
+        node.dead.cancel();
+        trouble[node.number].refused = u64::MAX;
+        server.subscribers.retain(|subscriber| subscriber.node != node.number);
+        unreached.retain(|write, _| history.writes[*write].node != node.number);
+        format!("node {} dies", node.number)
+    }
+
+    /// Spares an entry only within the first documented limit: an older write of it may be on its way.
+    fn evict(&self) -> String {
+        let World { server, history, running, random, .. } = &mut *self.world();
+        let Some(key) = random.choice(server.keys.keys()).cloned() else {
+            return "nothing to evict".into();
+        };
+        let commits = || history.commits.iter().filter(|commit| row_key(commit.id) == key).rev();
+        let overtaken = commits()
+            .skip(1)
+            .any(|commit| commit.write.is_some_and(|write| running.contains(&write)));
+        if overtaken || (commits().count() > 0 && server.writes_under_way.get(&key) > Some(&0)) {
+            return format!("{key} is spared");
+        }
+        server.keys.remove(&key);
+        format!("{key} is evicted")
+    }
+}
+
+impl World {
+    fn disturb(&mut self, kind: usize, node: usize, until: u64) -> String {
+        let trouble = &mut self.trouble[node];
+        let what = match (kind, self.random.bool()) {
+            (4, true) => {
+                self.server.fail_over();
+                return "a lagging replica takes over".into();
+            }
+            (3 | 4, _) => {
+                self.server.replica = self.server.keys.clone();
+                return "the replica catches up".into();
+            }
+            (5, _) => {
+                trouble.refused = until;
+                "is refused"
+            }
+            (6, _) => {
+                trouble.frozen = until;
+                "is frozen"
+            }
+            (_, true) => {
+                trouble.deaf = until;
+                "hears nothing"
+            }
+            (_, false) => {
+                self.server.subscribers.retain(|subscriber| subscriber.node != node);
+                return format!("node {node} loses its subscription");
+            }
+        };
+        format!("node {node} {what} until {until} ms")
+    }
+}
+
+/// As `docs/design.md` gives it. A small integer is one byte of MessagePack.
+fn row_key(id: i64) -> String {
+    let parts = [b"sim", b"row", &[id as u8][..]]
+        .map(|part| [&(part.len() as u64).to_be_bytes(), part].concat());
+    format!("mtc:data:{}", URL_SAFE_NO_PAD.encode(Sha256::digest(parts.concat())))
+}
