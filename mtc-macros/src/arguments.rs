@@ -114,12 +114,20 @@ fn handle(name: &str, words: &[String], is_mut_reference: bool) -> Option<Handle
     let ends_in = |ending: &str| words.iter().any(|word| word.ends_with(ending));
     let borrows = words.windows(3).any(|run| run == ["Transaction", "<", "'"]);
     let name = name.trim_start_matches('_');
-    let named = NAMES.contains(&name) || (name == "db" && is_mut_reference);
+    // A parameter of the `impl` block, whose bounds are out of sight.
+    let generic =
+        words.last().is_some_and(|word| word.len() == 1 && word.chars().all(char::is_uppercase));
+    let named = NAMES.contains(&name) || (name == "db" && (is_mut_reference || generic));
     if borrows || ends_in("DatabaseTransaction") || ends_in("PgTransaction") {
         Some(Handle::Transaction)
     } else {
-        let maybe = TYPES.into_iter().any(ends_in) || named;
-        (maybe && !ends_in("Pool") && !ends_in("Sender")).then_some(Handle::Maybe)
+        // A real pool is shared. One that is lent exclusively can hold a connection.
+        let maybe = if ends_in("Pool") {
+            is_mut_reference
+        } else {
+            TYPES.into_iter().any(ends_in) || named
+        };
+        (maybe && !ends_in("Sender")).then_some(Handle::Maybe)
     }
 }
 
@@ -180,6 +188,8 @@ mod tests {
             "fn f(x: &mut DbTx)",
             "fn f(conn: &mut Alias)",
             "fn f(db: &mut Alias)",
+            "fn f(db: &C)",
+            "fn f(pool: &mut DbPool<'_>)",
         ] {
             assert!(handle_in(signature) == Some(Handle::Maybe), "{signature}");
         }

@@ -31,6 +31,7 @@ impl Context<'_> {
     pub fn options(&self, args: &Args) -> Statements {
         let Options { when, ttl, version, tags, .. } = &args.options;
         let (options, mut statements) = (local("options"), Statements::default());
+        statements.first.extend(ttl.as_ref().map(|_| quote!(#options.timed();)));
         let mut place = |time, expression: &Expr, call: TokenStream| {
             let time = if self.sees_changes(args, expression) { Time::After } else { time };
             self.place(&mut statements, time, expression, &quote!(#options.#call;));

@@ -26,7 +26,9 @@ impl Writes {
         for (args, write) in all.iter().zip(&names) {
             let Statements { first, before, after } = one(context, args, write);
             statements.first.extend(first);
-            statements.before.extend(before);
+            // A `ttl` runs from `begin`, so nothing may be awaited between the two.
+            let begin = context.wait(&quote!(#write.begin()));
+            statements.before.extend(quote!(#before #begin;));
             statements.after.extend(after);
         }
         Self { names, statements }
@@ -44,7 +46,7 @@ impl Writes {
         if context.ahead {
             early.extend(std::mem::take(&mut first));
         }
-        let begin = writes.iter().map(|write| context.wait(&quote!(#write.begin())));
+
         let body = context.deferred(body);
         let run = if context.method.is_blocking() {
             let timing = borrow_at(
@@ -66,7 +68,6 @@ impl Writes {
         quote!({
             #first
             #before
-            #(#begin;)*
             let #step = {
                 let #outcome = #run;
                 {

@@ -68,6 +68,10 @@ fn check_write(method: &Method, args: &Args) -> Result<()> {
     )?;
     let several = key.is_none() || args.is_tag;
     refuse(
+        new_row.as_ref().filter(|_| several),
+        "`new_row` is for the new row's own key, and these entries may exist; remove it",
+    )?;
+    refuse(
         version.as_ref().filter(|_| several),
         "a version belongs to one row; use it with `key`, or remove it",
     )

@@ -5,11 +5,13 @@ use std::time::Duration;
 use crate::{
     Label, Region,
     clock::{LONGEST, Moment},
+    l1::Held,
     protocol::State,
 };
 
 /// The settings of one call.
 #[derive(Clone, Debug)]
+#[expect(clippy::struct_excessive_bools, reason = "each stands for an option of its own")]
 pub struct Options {
     pub(crate) when: bool,
     /// Until it is turned into `until`.
@@ -20,6 +22,7 @@ pub struct Options {
     /// Whether the attribute has tags that do not use `ret`, and tags that do.
     early_tags: bool,
     pub(crate) late_tags: bool,
+    timed: bool,
 }
 
 impl Options {
@@ -28,7 +31,16 @@ impl Options {
     #[expect(clippy::new_without_default, reason = "only expansions make one")]
     pub const fn new() -> Self {
         let (ttl, until, version) = (None, None, None);
-        Self { when: true, ttl, until, version, tags: None, early_tags: false, late_tags: false }
+        Self {
+            when: true,
+            ttl,
+            until,
+            version,
+            tags: None,
+            early_tags: false,
+            late_tags: false,
+            timed: false,
+        }
     }
 
     /// `when = ..`
@@ -63,11 +75,18 @@ impl Options {
             .extend(tags.into_iter().map(|tag| tag.as_label().clone()));
     }
 
-    /// An answer that was stored without the tags that this call would give it, say by a write,
-    /// would outlive their invalidation.
+    /// The attribute has a `ttl`. A hit needs to know no more, and so does not compute it.
+    pub fn timed(&mut self) {
+        self.timed = true;
+    }
+
+    /// An answer that was stored, say by a write, without the tags or the TTL that this call would
+    /// give it, would outlive them.
     #[inline]
-    pub(crate) fn accepts(&self, state: State, tagged: bool) -> bool {
-        tagged || !(self.early_tags || (self.late_tags && state == State::Value))
+    pub(crate) fn accepts(&self, held: &Held) -> bool {
+        let is_value = held.state == State::Value;
+        let needs_tags = self.early_tags || (self.late_tags && is_value);
+        (held.tags.is_some() || !needs_tags) && (held.timed || !(self.timed && is_value))
     }
 
     /// A `ttl` may be the time left until something expires, so it runs from before it was computed.

@@ -22,11 +22,11 @@ tokio::task_local! {
 
 /// Runs one database transaction, from its beginning to its commit or rollback.
 ///
-/// Inside, cached reads go to the database and store nothing, and cached writes are held. When the
-/// scope ends, the writes that [`committed`] has vouched for are applied, in order. All others become
-/// invalidations, at once and again later, whether the scope returned, panicked or was dropped.
+/// Inside, cached reads go to the database and store nothing, and cached writes are held. They are
+/// applied, in order, if [`committed`] has vouched for them all and the scope then returns `Ok`. In
+/// every other case, a panic and a drop included, they become invalidations, at once and again later.
 ///
-/// Scopes nest, as savepoints do: the outermost one decides. Tasks that `body` spawns are outside it.
+/// Scopes nest, as savepoints do: the outermost one decides. Tasks that `work` spawns are outside it.
 ///
 /// ```
 /// # use mtc_runtime::{Region, cache_evict, committed, transaction};
@@ -49,52 +49,61 @@ tokio::task_local! {
 /// .await
 /// # }).unwrap();
 /// ```
-pub async fn transaction<F: Future>(body_of_scope: F) -> F::Output {
+///
+/// # Errors
+///
+/// The one that `work` returns.
+pub async fn transaction<T, E>(work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
     let open = Open::new();
-    let outcome = CURRENT.scope(Arc::clone(&open.0), body(body_of_scope)).await;
-    outgoing::send(open.0.close(), Duration::ZERO).await;
+    let outcome = CURRENT.scope(Arc::clone(&open.0), body(work)).await;
+    outgoing::send(open.0.close(outcome.is_ok()), Duration::ZERO).await;
     outcome
 }
 
 /// [`transaction`], for code that is not async.
-pub fn transaction_blocking<R>(body_of_scope: impl FnOnce() -> R) -> R {
+///
+/// # Errors
+///
+/// The one that `work` returns.
+pub fn transaction_blocking<T, E>(work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
     let open = Open::new();
-    let outcome = CURRENT.sync_scope(Arc::clone(&open.0), || body_blocking(body_of_scope));
-    block_on(async { outgoing::send(open.0.close(), Duration::ZERO).await });
+    let outcome = CURRENT.sync_scope(Arc::clone(&open.0), || body_blocking(work));
+    block_on(async { outgoing::send(open.0.close(outcome.is_ok()), Duration::ZERO).await });
     outcome
 }
 
 /// Passes on the outcome of a commit, and tells the enclosing [`transaction`] scope.
 ///
-/// `Ok` vouches for every write that the scope holds so far, so each attempt at a transaction, and
-/// each savepoint that may be rolled back, needs a scope of its own. Outside a scope it does nothing.
+/// `Ok` vouches for every write that the scope holds, so each savepoint and each retry needs a scope
+/// of its own. Do not use it if a failed statement may have been ignored: PostgreSQL then rolls back,
+/// and reports that as a commit. Outside a scope it does nothing.
 ///
 /// # Errors
 ///
 /// The one that it is given.
 pub fn committed<T, E>(outcome: Result<T, E>) -> Result<T, E> {
-    let fate = if outcome.is_ok() { Fate::Committed } else { Fate::InDoubt };
-    if let Some(scope) = Scope::current() {
-        let mut held = scope.held.lock();
-        for write in held.iter_mut().flatten().filter(|write| write.0 == Fate::Uncommitted) {
-            write.0 = fate;
-        }
+    if let Some(scope) = Scope::current()
+        && let Some(held) = &mut *scope.held.lock()
+    {
+        held.vouched = true;
+        held.in_doubt |= outcome.is_err();
     }
     outcome
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Fate {
-    Uncommitted,
-    Committed,
-    /// It failed, was rolled back, or nobody can tell.
-    InDoubt,
 }
 
 pub(super) struct Scope {
     parent: Option<Arc<Self>>,
     /// `None` once the scope has ended.
-    held: Mutex<Option<Vec<(Fate, Outgoing)>>>,
+    held: Mutex<Option<Held>>,
+}
+
+#[derive(Default)]
+struct Held {
+    writes: Vec<Outgoing>,
+    /// Whether `committed` has come after the last of them.
+    vouched: bool,
+    /// Something has failed or was rolled back, and may have taken the rest with it.
+    in_doubt: bool,
 }
 
 /// Ends a scope that panics or is dropped.
@@ -102,13 +111,13 @@ struct Open(Arc<Scope>);
 
 impl Open {
     fn new() -> Self {
-        Self(Arc::new(Scope { parent: Scope::current(), held: Mutex::new(Some(Vec::new())) }))
+        Self(Arc::new(Scope { parent: Scope::current(), held: Mutex::new(Some(Held::default())) }))
     }
 }
 
 impl Drop for Open {
     fn drop(&mut self) {
-        outgoing::send_unawaited(self.0.close());
+        outgoing::send_unawaited(self.0.close(false));
     }
 }
 
@@ -117,28 +126,32 @@ impl Scope {
         CURRENT.try_with(Arc::clone).ok()
     }
 
-    pub fn hold(&self, writes: impl IntoIterator<Item = (Fate, Outgoing)>) {
+    pub fn hold(&self, writes: Vec<Outgoing>, in_doubt: bool) {
         let mut held = self.held.lock();
-        let Some(held) = &mut *held else {
-            // The write's future has outlived the scope that it began in.
-            return outgoing::send_in_doubt(writes.into_iter().map(|(_, write)| write).collect());
-        };
-        held.extend(writes);
-        if held.len() > MOST_HELD {
+        // The write's future may have outlived the scope that it began in.
+        let Some(held) = &mut *held else { return outgoing::send_in_doubt(writes) };
+        held.vouched &= writes.is_empty();
+        held.in_doubt |= in_doubt;
+        held.writes.extend(writes);
+        if held.writes.len() > MOST_HELD {
             let mut seen = HashSet::default();
-            held.retain_mut(|(fate, write)| {
-                (*fate, write.intent.target) = (Fate::InDoubt, write.intent.target.whole());
+            held.writes.retain_mut(|write| {
+                write.intent.target = write.intent.target.whole();
+                write.intent.only_invalidate();
                 seen.insert(identity(write))
             });
         }
     }
 
     /// Gives the writes to send now. An inner scope has none, as its commit is only a savepoint's.
-    fn close(&self) -> Vec<Outgoing> {
-        let held = self.held.lock().take().unwrap_or_default();
-        let Some(parent) = &self.parent else { return resolve(held) };
-        let demote = |fate| if fate == Fate::Committed { Fate::Uncommitted } else { Fate::InDoubt };
-        parent.hold(held.into_iter().map(|(fate, write)| (demote(fate), write)));
+    fn close(&self, succeeded: bool) -> Vec<Outgoing> {
+        let Some(Held { writes, vouched, in_doubt }) = self.held.lock().take() else {
+            return Vec::new();
+        };
+        let committed = succeeded && vouched && !in_doubt;
+        let Some(parent) = &self.parent else { return resolve(writes, committed) };
+        let in_doubt = in_doubt || !(committed || writes.is_empty());
+        parent.hold(writes, in_doubt);
         Vec::new()
     }
 }
@@ -149,10 +162,10 @@ fn identity(write: &Outgoing) -> (usize, Target) {
 
 /// One write for each target, to the effect of all of them in order. A row's states in between were
 /// never there for others to see, so they are not shown now.
-fn resolve(held: Vec<(Fate, Outgoing)>) -> Vec<Outgoing> {
+fn resolve(held: Vec<Outgoing>, committed: bool) -> Vec<Outgoing> {
     let (mut writes, mut places) = (Vec::<Outgoing>::new(), HashMap::default());
-    for (fate, mut write) in held {
-        if fate != Fate::Committed {
+    for mut write in held {
+        if !committed {
             write.node.doubt(&mut write.intent);
         }
         let place = *places.entry(identity(&write)).or_insert(writes.len());

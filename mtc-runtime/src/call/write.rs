@@ -15,7 +15,7 @@ use super::{
     outgoing::{self, Outgoing},
     probe::{Ending, Infallible, Probe},
     seal,
-    transaction::{Fate, Scope},
+    transaction::Scope,
 };
 use crate::{
     AsKey, Cache, Region, Returns,
@@ -276,7 +276,7 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Send + Sync> Write<K, V> {
         }
         let Open { node, bound, scope, budget, .. } = open;
         if let Some(scope) = scope {
-            scope.hold(writes.drain(..).map(|write| (Fate::Uncommitted, write)));
+            scope.hold(std::mem::take(&mut writes), false);
         } else if self.transactional {
             if bound.state.counters.unscoped_writes.add(1) == 0 {
                 tracing::warn!(
@@ -329,7 +329,18 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Send + Sync> Write<K, V> {
         let expires = now + ttl.min(region.settings.l1_ttl);
         Some((
             change,
-            (slot, Held { claim, expires, state, version, row: Arc::new(row), tags: None }),
+            (
+                slot,
+                Held {
+                    claim,
+                    expires,
+                    state,
+                    version,
+                    row: Arc::new(row),
+                    tags: None,
+                    timed: own_ttl.is_some(),
+                },
+            ),
         ))
     }
 }
@@ -348,7 +359,7 @@ impl<K, V> Drop for Write<K, V> {
         }
         let writes = Self::invalidations(&open, keyless || self.plan == Plan::Clear);
         if let Some(scope) = &open.scope {
-            return scope.hold(writes.into_iter().map(|write| (Fate::InDoubt, write)));
+            return scope.hold(writes, true);
         }
         outgoing::send_in_doubt(writes);
     }

@@ -17,6 +17,7 @@ fn entry() -> L1Entry {
         version: None,
         row,
         tags: None,
+        timed: false,
     }))
 }
 

@@ -4,6 +4,8 @@
 //! Each function panics at the first breach. The async ones need a Tokio runtime with timers.
 
 mod codec;
+#[doc(hidden)]
+pub mod decoders;
 mod l1;
 mod l2;
 mod outbox;

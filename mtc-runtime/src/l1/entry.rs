@@ -17,6 +17,8 @@ pub(crate) struct Held {
     pub row: SharedRow,
     /// Where the node notes writes of its tags. `None` if whoever stored it gave it no `tags`.
     pub tags: Option<Box<[u16]>>,
+    /// Whether whoever stored it gave it a `ttl`.
+    pub timed: bool,
 }
 
 /// A key with its value, or with the news that it has none.

@@ -2,7 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Link, Node, RegionState, link::ROUND_TRIP_COMMANDS};
+use super::{
+    Link, Node, RegionState,
+    link::{ROUND_TRIP_COMMANDS, round_trips},
+};
 use crate::{
     clock::millis,
     l2::{Command, Reply},
@@ -94,7 +97,7 @@ impl Node {
     ) -> Option<Vec<Reply>> {
         self.link.as_ref().filter(|link| link.admits() && self.executor.can_be_awaited())?;
         let (node, limit) = (Arc::clone(self), *budget);
-        let round_trips = u32::try_from(commands.len().div_ceil(ROUND_TRIP_COMMANDS)).ok()?.max(1);
+        let round_trips = u32::try_from(round_trips(&commands).count()).ok()?.max(1);
         let exchange = self.executor.spawn(async move {
             let began = node.now();
             let replies = node.link.as_ref()?.exchange(&commands, limit).await;

@@ -13,6 +13,21 @@ use crate::{
 
 /// Redis runs this many scripts in a small part of the default timeout.
 pub(super) const ROUND_TRIP_COMMANDS: usize = 2_500;
+/// And takes in this many bytes.
+const ROUND_TRIP_BYTES: usize = 4 << 20;
+
+/// Cuts commands into round trips.
+pub(super) fn round_trips(mut commands: &[Command]) -> impl Iterator<Item = &[Command]> {
+    std::iter::from_fn(move || {
+        let mut bytes = 0;
+        let fitting = commands.iter().take(ROUND_TRIP_COMMANDS).take_while(|command| {
+            let earlier = bytes;
+            bytes += command.op.body_len();
+            earlier < ROUND_TRIP_BYTES
+        });
+        commands.split_off(..fitting.count()).filter(|round_trip| !round_trip.is_empty())
+    })
+}
 
 pub(crate) struct Link {
     pub store: Box<dyn L2Store>,
@@ -65,7 +80,7 @@ impl Link {
             return None;
         }
         let mut replies = Vec::with_capacity(commands.len());
-        for chunk in commands.chunks(ROUND_TRIP_COMMANDS) {
+        for chunk in round_trips(commands) {
             replies.extend(
                 self.send(chunk, limit).await.inspect_err(|error| self.failed(error)).ok()?,
             );

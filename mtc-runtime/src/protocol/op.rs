@@ -50,6 +50,17 @@ pub(crate) struct Answer {
     pub body: Bytes,
 }
 
+impl Op {
+    pub fn body_len(&self) -> usize {
+        match self {
+            Self::Fill { answer, .. } | Self::Write { change: Change::Put(answer), .. } => {
+                answer.body.len()
+            }
+            _ => 0,
+        }
+    }
+}
+
 impl Change {
     /// The lowest version that a load can find once it has seen this change.
     pub fn floor(&self) -> Option<i64> {

@@ -236,9 +236,9 @@ async fn a_batch_that_bypasses_the_cache_answers_in_the_same_form() {
     let (rig, calls) = with_rows(Rig::paused(Mode::Both).await, 3);
     rig.a.version(1).await;
     let ids = transaction(async {
-        [calls.ids(&rig.a, &[3, 1, 3, 9]).await, calls.ids(&rig.a, &[]).await]
+        Ok::<_, DbError>([calls.ids(&rig.a, &[3, 1, 3, 9]).await, calls.ids(&rig.a, &[]).await])
     });
-    assert_eq!((ids.await, calls.take()), ([vec![3, 1], vec![]], vec![vec![3, 1, 9]]));
+    assert_eq!((ids.await.unwrap(), calls.take()), ([vec![3, 1], vec![]], vec![vec![3, 1, 9]]));
 }
 
 static NAMES: Region<(i64, String), String> = Region::new("name");
@@ -289,4 +289,60 @@ async fn each_row_has_its_own_options(mode: Mode) {
     rig.db.put(4, "new");
     rig.a.cache.scope(USER.invalidate(4)).await;
     assert_eq!(find_one(&rig.b, 4).await.unwrap(), rig.db.row(4));
+}
+
+in_modes!(#[tokio::test(start_paused = true)] many_overlapping_batches_load_each_key_once: l1_only, l2_only, both);
+async fn many_overlapping_batches_load_each_key_once(mode: Mode) {
+    let (rig, mut random) = (Rig::paused(mode).await, fastrand::Rng::with_seed(3));
+    let loaded = Mutex::new(Vec::new());
+    let batches = (0..40).map(|number| {
+        let ids: Vec<_> = (0..20).map(|_| random.i64(10..210)).collect();
+        [&rig.a, &rig.b][number % 2].cache.scope(USERS.get_many(ids, async |ids| {
+            sleep(5 * MOMENT).await;
+            loaded.lock().extend(ids);
+            HashMap::<i64, User>::new()
+        }))
+    });
+    join_all(batches).await;
+    let mut loaded = loaded.into_inner();
+    loaded.sort_unstable();
+    assert!(loaded.len() > 190 && loaded.is_sorted_by(|a, b| a < b), "{loaded:?}");
+}
+
+in_modes!(#[tokio::test(start_paused = true)] a_batch_that_waits_for_one_key_does_not_hold_up_its_others: l1_only, l2_only, both);
+async fn a_batch_that_waits_for_one_key_does_not_hold_up_its_others(mode: Mode) {
+    for _ in 0..10 {
+        let (rig, calls) = with_rows(Rig::paused(mode).await, 4);
+        let slow = rig.db.hold(Point::Loaded);
+        let _holder = rig.b.spawn_read(1);
+        slow.reached().await;
+        let (batch, began) = (calls.spawn(&rig.a, vec![1, 2, 3, 4]), Instant::now());
+        sleep(Duration::from_millis(1)).await;
+        assert_eq!((rig.a.version(2).await, rig.b.version(3).await), (Some(1), Some(1)));
+        assert!(began.elapsed() < 10 * MOMENT, "{:?}", began.elapsed());
+        slow.open();
+        assert_eq!((batch.await.unwrap(), calls.take()), (vec![1, 2, 3, 4], vec![vec![4]]));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn large_values_are_stored_a_few_megabytes_a_round_trip() {
+    let rig = Rig::paused(Mode::L2Only).await;
+    let load = async |ids: Vec<i64>| {
+        ids.into_iter().map(|id| (id, rig.db.put(id, &"x".repeat(900_000)))).collect()
+    };
+    let _: HashMap<_, _> = rig.a.cache.scope(USERS.get_many(10..22, load)).await;
+    assert_eq!((rig.a.faults.round_trips(), rig.a.stats().l2_stores_accepted), (1 + 3, 12));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_that_loses_l2_while_it_waits_returns_every_row() {
+    let (rig, calls) = with_rows(Rig::paused(Mode::Both).await, 3);
+    let slow = rig.db.hold(Point::Loaded);
+    let _holder = rig.b.spawn_read(1);
+    slow.reached().await;
+    let batch = calls.spawn(&rig.a, vec![1, 2, 3]);
+    sleep(20 * MOMENT).await;
+    rig.a.faults.partition(true);
+    assert_eq!(batch.await.unwrap(), [1, 2, 3]);
 }

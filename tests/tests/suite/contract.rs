@@ -25,6 +25,27 @@ fn bincode() {
 }
 
 #[test]
+fn damaged_entries_messages_and_outbox_rows_never_panic() {
+    use contract::decoders;
+    let mut random = fastrand::Rng::with_seed(1);
+    let decoders: [fn(&[u8]); 3] = [decoders::entry, decoders::message, decoders::outbox_row];
+    for (decode, sample) in decoders.into_iter().zip(decoders::samples()) {
+        decode(&sample);
+        for _ in 0..5_000 {
+            let mut bytes = sample.clone();
+            for _ in 0..random.usize(..4) {
+                bytes[random.usize(..sample.len())] =
+                    [0, 1, 0xff, random.u8(..)][random.usize(..4)];
+            }
+            if random.bool() {
+                bytes.resize(random.usize(..2 * sample.len()), random.u8(..));
+            }
+            decode(&bytes);
+        }
+    }
+}
+
+#[test]
 fn moka() {
     contract::l1_store(MokaStore::new);
 }

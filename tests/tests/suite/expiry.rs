@@ -205,3 +205,18 @@ async fn a_read_that_starts_after_a_sessions_end_does_not_share_it() {
     stored.open();
     assert_eq!((earlier.await.unwrap(), later.await.unwrap()), (Some(1_000), None));
 }
+
+in_modes!(#[tokio::test(start_paused = true)] a_session_that_ends_during_its_load_is_not_shared: l1_only, l2_only, both);
+async fn a_session_that_ends_during_its_load_is_not_shared(mode: Mode) {
+    let (rig, start) = (Rig::paused(mode).await, Instant::now());
+    let _slow = tokio::spawn(rig.a.cache.scope(session(start, Duration::from_secs(2))));
+    sleep(left(start, 1_500)).await;
+    assert_eq!(rig.a.cache.scope(session(start, Duration::ZERO)).await, None);
+}
+
+in_modes!(#[tokio::test(start_paused = true)] a_session_that_was_stored_without_its_ttl_is_not_used: l1_only, l2_only, both);
+async fn a_session_that_was_stored_without_its_ttl_is_not_used(mode: Mode) {
+    let (rig, start) = (Rig::paused(mode).await, Instant::now());
+    rig.a.cache.scope(SESSIONS.insert(1, 1_000)).await;
+    assert_expires_on_time(&rig, start).await;
+}

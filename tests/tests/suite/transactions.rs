@@ -37,6 +37,11 @@ async fn save(tx: &mut Tx, id: i64, name: &str) -> User {
     user
 }
 
+#[cache_evict(USERS, key = 9, transactional(tx), cache = tx.node.cache)]
+async fn failing(tx: &mut Tx) -> Result<(), DbError> {
+    Err(DbError)
+}
+
 #[cached_read(USERS, key = id, autocommit(tx), cache = tx.node.cache)]
 async fn find(tx: &Tx, id: i64) -> Option<User> {
     tx.row(id)
@@ -91,7 +96,16 @@ async fn a_read_between_a_write_and_its_commit_leaves_no_old_row(mode: Mode) {
 
 in_modes!(#[tokio::test(start_paused = true)] a_rolled_back_value_is_never_visible: l1_only, l2_only, both);
 async fn a_rolled_back_value_is_never_visible(mode: Mode) {
-    for how in ["fails", "returns Ok", "fails to commit", "panics", "is dropped"] {
+    for how in [
+        "fails",
+        "returns Ok",
+        "fails to commit",
+        "ignores a failure",
+        "fails after a savepoint",
+        "writes after a savepoint",
+        "panics",
+        "is dropped",
+    ] {
         let rig = Rig::paused(mode).await;
         let scope = transaction(async {
             let mut tx = Tx::begin(&rig.a);
@@ -102,6 +116,13 @@ async fn a_rolled_back_value_is_never_visible(mode: Mode) {
                 "fails" => Err(DbError),
                 "returns Ok" => Ok(()),
                 "fails to commit" => committed(Err(DbError)).or(committed(Ok(()))),
+                "ignores a failure" => committed(failing(&mut tx).await.or(Ok(()))),
+                "fails after a savepoint" => committed(Ok(())).and(Err(DbError)),
+                "writes after a savepoint" => {
+                    committed(Ok(()))?;
+                    save(&mut tx, 3, "rolled back").await;
+                    Ok(())
+                }
                 "panics" => panic!("this transaction is meant to panic"),
                 _ => std::future::pending().await,
             }
@@ -135,7 +156,7 @@ async fn a_drop_after_the_commit_loses_nothing(mode: Mode) {
         let mut tx = Tx::begin(&rig.a);
         save(&mut tx, 1, "second").await;
         committed(tx.commit()).unwrap();
-        std::future::pending::<()>().await;
+        std::future::pending::<Result<(), DbError>>().await
     });
     assert!(scope.now_or_never().is_none());
     assert_eq!(rig.a.version(1).await, Some(2));
@@ -145,28 +166,25 @@ async fn a_drop_after_the_commit_loses_nothing(mode: Mode) {
 
 in_modes!(#[tokio::test(start_paused = true)] the_outermost_scope_decides: l1_only, l2_only, both);
 async fn the_outermost_scope_decides(mode: Mode) {
-    for outer_commits in [true, false] {
+    for (inner_commits, outer_commits) in [(true, true), (false, true), (true, false)] {
         let rig = Rig::paused(mode).await;
-        transaction(async {
+        let scope = transaction(async {
             let mut tx = Tx::begin(&rig.a);
-            transaction(async { committed(Ok::<_, DbError>(save(&mut tx, 2, "released").await)) })
-                .await
-                .unwrap();
-            transaction(async {
-                save(&mut tx, 3, "rolled back to the savepoint").await;
+            let savepoint = transaction(async {
+                save(&mut tx, 2, "in the savepoint").await;
+                if inner_commits {
+                    return committed(Ok(()));
+                }
                 tx.rows.pop();
-            })
-            .await;
+                Ok(())
+            });
+            savepoint.await?;
             assert_eq!(rig.b.spawn_read(2).await.unwrap(), None);
-            if outer_commits {
-                committed(tx.commit()).unwrap();
-            }
-        })
-        .await;
-        let loads = rig.db.loads();
+            if outer_commits { committed(tx.commit()) } else { Ok(()) }
+        });
+        scope.await.unwrap();
         rig.assert_converged(2).await;
-        assert_eq!(rig.db.loads() - loads, usize::from(!outer_commits));
-        rig.assert_converged(3).await;
+        assert_eq!(rig.db.loads(), if inner_commits && outer_commits { 1 } else { 2 });
     }
 }
 

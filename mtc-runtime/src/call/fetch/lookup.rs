@@ -7,12 +7,23 @@ use crate::{
     clock::{Moment, millis},
     l1::{Held, Row},
     l2::Reply,
-    node::{Link, stripes},
+    node::{Link, Outcome, stripes},
     protocol::{Envelope, Id, Op, State, Token},
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+
+/// A batch that has waited about this long lets others have the keys that it could not load yet.
+const YIELDING_PAUSE: Duration = Duration::from_millis(16);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Lookup {
+    /// Each key is answered, or ready for the body.
+    Done,
+    /// The call has given up its flights while it waited, and has to board again.
+    Yielded,
+}
 
 /// The high half of a lease's token, which is the same for all of one call's leases.
 fn rank(lease: Token) -> u64 {
@@ -20,10 +31,14 @@ fn rank(lease: Token) -> u64 {
 }
 
 impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
-    pub(super) async fn look_up(&mut self) {
+    pub(super) async fn look_up(&mut self) -> Lookup {
         let node = Arc::clone(&self.node);
         if let Some(link) = node.link.as_ref().filter(|_| self.region.sealer.is_some()) {
-            let failed = self.ask_until_settled(link).await.is_none();
+            let outcome = self.ask_until_settled(link).await;
+            if outcome == Some(Lookup::Yielded) {
+                return Lookup::Yielded;
+            }
+            let failed = outcome.is_none();
             let unanswered = self.places(|stage| {
                 matches!(stage, Stage::Open | Stage::Blocked(_) | Stage::Load(Some(_)))
             });
@@ -39,10 +54,12 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 _ => continue,
             };
         }
+        Lookup::Done
     }
 
-    /// Asks until each key is answered or leased to this call, or its patience ends.
-    async fn ask_until_settled(&mut self, link: &Link) -> Option<()> {
+    /// Asks until each key is answered or leased to this call, or its patience ends. `None` if L2
+    /// fails.
+    async fn ask_until_settled(&mut self, link: &Link) -> Option<Lookup> {
         let own_rank = rank(self.node.token()).max(1);
         let (mut pause, mut yielding, mut last_round) = (FIRST_PAUSE, false, false);
         loop {
@@ -52,28 +69,28 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 other => matches!(other, Stage::Blocked(_)),
             });
             let budget = self.budget;
-            if !asking.is_empty() {
-                self.ask(link, &asking, own_rank, yielding).await?;
+            if !asking.is_empty() && self.ask(link, &asking, own_rank, yielding).await.is_none() {
+                return yielding.then_some(Lookup::Yielded);
             }
             let blockers = self.wanted.iter().filter_map(|wanted| match wanted.stage {
                 Stage::Blocked(lease) => Some(rank(lease)),
                 _ => None,
             });
-            let first_blocker = blockers.min();
-            let some_free = self.wanted.iter().any(|wanted| matches!(wanted.stage, Stage::Open));
-            let patient = self.is_patient();
-            if last_round || (!some_free && (first_blocker.is_none() || !patient)) {
-                return Some(());
-            }
-            last_round = !patient;
-            let Some(first_blocker) = first_blocker.filter(|_| patient) else {
-                self.rounds += 1;
-                yielding = false;
+            let Some(first_blocker) = blockers.min().filter(|_| self.is_patient()) else {
+                if yielding {
+                    self.budget = budget;
+                    return Some(Lookup::Yielded);
+                }
+                // A key is still open if its entry was of no use. Asking again gets its lease.
+                if last_round || self.places(|stage| matches!(stage, Stage::Open)).is_empty() {
+                    return Some(Lookup::Done);
+                }
+                last_round = !self.is_patient();
                 continue;
             };
             // Two batches may each hold what the other waits for. The lower rank keeps its leases.
-            if first_blocker <= own_rank && self.release_leases() {
-                yielding = true;
+            if yielding || first_blocker <= own_rank || pause >= YIELDING_PAUSE {
+                yielding |= self.yield_unblocked(yielding);
             }
             self.node.executor.sleep(pause).await;
             pause = LONGEST_PAUSE.min(2 * pause);
@@ -96,16 +113,19 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         }
     }
 
-    /// Tells whether there were any.
-    fn release_leases(&mut self) -> bool {
-        let held = self.places(|stage| matches!(stage, Stage::Load(Some(_))));
-        for place in &held {
-            self.wanted[*place].stage = Stage::Open;
+    /// Gives up the flights and leases of the keys that are ready for the body, and with `open_too` of
+    /// those that could be. Tells whether there were any.
+    fn yield_unblocked(&mut self, open_too: bool) -> bool {
+        let places = self.places(|stage| {
+            matches!(stage, Stage::Load(_)) || (open_too && matches!(stage, Stage::Open))
+        });
+        let mut flights = Vec::new();
+        for &place in &places {
+            self.wanted[place].stage = Stage::Open;
+            flights.extend(self.wanted[place].flight.take());
         }
-        if let Some(lead) = &self.lead {
-            self.node.release_leases(&lead.crew.flights);
-        }
-        !held.is_empty()
+        self.node.end_flights(&flights, &Outcome::Abandoned);
+        !places.is_empty()
     }
 
     /// One round trip for the entries and the generations that they depend on, and one more if they
@@ -189,8 +209,8 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         self.options.ttl_left(self.began).unwrap_or_default().max(self.state.settings.ttl)
     }
 
-    /// Moves a key on by its entry. Tells whether one holder has left its lease to another without
-    /// an answer, which is all that this call can see of a failed load.
+    /// Moves a key on by its entry. Tells whether a load has come to nothing for this call: one holder
+    /// has left its lease to another, or one answer of no use has replaced another.
     fn sort(&mut self, place: usize, reply: &Reply, asked: Moment, yielding: bool) -> bool {
         if let Some(held) = self.open(place, reply, asked) {
             self.state.counters.l2_hits.bump();
@@ -198,6 +218,8 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             return false;
         }
         let (record, wanted) = (&reply.record, &mut self.wanted[place]);
+        let replaced =
+            record.state.answers() && ![Token::NONE, record.serial].contains(&wanted.unusable);
         if record.state.answers() {
             wanted.unusable = record.serial;
         }
@@ -207,7 +229,8 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             lease => Stage::Blocked(lease),
         };
         let before = std::mem::replace(&mut wanted.stage, next);
-        matches!((before, &wanted.stage), (Stage::Blocked(old), Stage::Blocked(new)) if old != *new)
+        replaced
+            || matches!((before, &wanted.stage), (Stage::Blocked(old), Stage::Blocked(new)) if old != *new)
     }
 
     /// `None` unless the record is an answer from since the last write of its region and of each of
@@ -226,7 +249,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             until = until.min(self.node.now() + Duration::from_millis(left));
         }
         let valid = tags.iter().flatten().all(|&(tag, generation)| current(tag, generation));
-        if !valid || !self.options.accepts(record.state, tags.is_some()) {
+        if !valid {
             return None;
         }
         let value = match record.state {
@@ -234,13 +257,15 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             _ => None,
         };
         let wanted = &self.wanted[place];
-        Some(Held {
+        let held = Held {
+            timed: not_after.is_some(),
             claim: wanted.flight.as_ref()?.claim.clone(),
             expires: until.min(self.node.now() + self.state.settings.l1_ttl),
             state: record.state,
             version: record.version,
             row: Arc::new(Row { key: wanted.key.clone(), value }),
             tags: tags.map(|tags| stripes(tags.into_iter().map(|(tag, _)| tag))),
-        })
+        };
+        self.options.accepts(&held).then_some(held)
     }
 }

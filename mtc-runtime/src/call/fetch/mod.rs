@@ -10,6 +10,7 @@ use foldhash::HashMap;
 use futures_util::future::join_all;
 use std::{sync::Arc, time::Duration};
 
+use self::lookup::Lookup;
 use super::{Options, key_id, tag_ids};
 use crate::{
     AsKey, Region,
@@ -22,8 +23,6 @@ use crate::{
 
 /// How many loads a call sees fail before it runs its own beside any others.
 const MOST_FAILURES: u32 = 2;
-/// How often a batch ends a wait only to find others loading more of its keys.
-const MOST_ROUNDS: u32 = 4;
 
 #[inline]
 pub(super) fn bypasses(bound: &Bound, options: &Options) -> bool {
@@ -61,7 +60,7 @@ fn usable(node: &Node, state: &RegionState, slot: u64, options: &Options) -> Opt
     let usable = now < held.expires
         && node.trusts(state, &held.claim, now)
         && node.tags.untouched(held.tags.as_deref(), held.claim.tag_writes)
-        && options.accepts(held.state, held.tags.is_some());
+        && options.accepts(&held);
     usable.then_some(held)
 }
 
@@ -82,7 +81,6 @@ pub(super) struct Fetch<K: 'static, V: 'static> {
     load_began: Moment,
     load_ended: Moment,
     failures_seen: u32,
-    rounds: u32,
     blocking: bool,
 }
 
@@ -130,7 +128,6 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             load_began: began,
             load_ended: began,
             failures_seen: 0,
-            rounds: 0,
             blocking: false,
         })
     }
@@ -170,19 +167,26 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 return false;
             }
         }
-        self.join_or_lead().await;
-        if let Some(pulse) = self.lead.as_ref().map(|lead| Arc::clone(&lead.crew.pulse)) {
+        loop {
+            self.join_or_lead().await;
+            let Some(pulse) = self.lead.as_ref().map(|lead| Arc::clone(&lead.crew.pulse)) else {
+                break;
+            };
             self.take_what_came_meanwhile();
-            Pulse::watch(Some(&pulse), self.look_up()).await;
+            if Pulse::watch(Some(&pulse), self.look_up()).await == Lookup::Done {
+                break;
+            }
+            self.lead = None;
+            for place in self.places(|stage| !matches!(stage, Stage::Answered(_))) {
+                self.wanted[place].stage = Stage::Open;
+            }
         }
         self.load_began = self.node.now();
         true
     }
 
     fn is_patient(&self) -> bool {
-        self.failures_seen < MOST_FAILURES
-            && self.rounds < MOST_ROUNDS
-            && self.node.now() < self.deadline()
+        self.failures_seen < MOST_FAILURES && self.node.now() < self.deadline()
     }
 
     fn deadline(&self) -> Moment {
@@ -230,27 +234,24 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         }
         let outcomes = join_all(flights.map(|flight| flight.outcome.wait()));
         let mut failed = node.executor.within(self.deadline().since(now), outcomes).await.is_none();
-        let mut answered = false;
         for (place, flight) in &joined {
             // The flight's own tags and TTL were not known when this call joined it.
             let fresh = |held: &Held| {
                 let since = held.claim.tag_writes;
                 (since == tag_writes || node.tags.untouched(held.tags.as_deref(), since))
                     && now <= held.expires
-                    && self.options.accepts(held.state, held.tags.is_some())
+                    && self.options.accepts(held)
             };
             match flight.outcome.get() {
                 Some(Outcome::Answered(held)) if fresh(held) => {
                     self.state.counters.coalesced.bump();
                     self.wanted[*place].stage = Stage::Answered(Arc::clone(&held.row));
-                    answered = true;
                 }
                 Some(Outcome::Abandoned) => {}
                 _ => failed = true,
             }
         }
         self.failures_seen += u32::from(failed);
-        self.rounds += u32::from(answered);
     }
 
     /// A flight may have ended between this call's look at L1 and its boarding.

@@ -22,7 +22,7 @@ pub(super) struct Loaded {
     version: Option<i64>,
     until: Moment,
     /// Whether `until` comes from the attribute, and so has to be kept to exactly.
-    exact: bool,
+    timed: bool,
     tags: Option<Vec<Id>>,
     fate: Fate,
 }
@@ -61,7 +61,9 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             Some(labels) => tag_ids(node, state, self.tags.as_deref().unwrap_or_default(), labels),
             None => self.tags.clone(),
         };
-        let fate = if !options.when || (options.tags.is_some() && tags.is_none()) {
+        // It may have ended long before, and so before a waiter came.
+        let ended = found && ttl.is_zero();
+        let fate = if !options.when || ended || (options.tags.is_some() && tags.is_none()) {
             Fate::Withhold
         } else {
             match value
@@ -81,7 +83,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             version: options.version_of(self.region, value.as_ref()).filter(|_| found),
             row: Arc::new(Row { key: wanted.key.clone(), value }),
             until: now + ttl,
-            exact: options.ttl_left(now).is_some(),
+            timed: options.ttl_left(now).is_some(),
             tags,
             fate,
         });
@@ -122,10 +124,10 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     /// The body's answer for a key, as L1 would hold it until `limit` at the latest.
     fn own(&self, place: usize, limit: Moment) -> Option<(Held, Fate)> {
         let wanted = &self.wanted[place];
-        let Loaded { row, state, version, until, tags, fate, .. } = wanted.loaded.clone()?;
+        let Loaded { row, state, version, until, timed, tags, fate } = wanted.loaded.clone()?;
         let expires = limit.min(until).min(self.node.now() + self.state.settings.l1_ttl);
         let claim = wanted.flight.as_ref()?.claim.clone();
-        Some((Held { claim, expires, state, version, row, tags: tags.map(stripes) }, fate))
+        Some((Held { claim, expires, state, version, row, timed, tags: tags.map(stripes) }, fate))
     }
 
     fn sendable(&self) -> impl Iterator<Item = (usize, &Loaded)> {
@@ -232,7 +234,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             ttl,
             serial: *lease,
             generation: stamp(&self.state.id)?.1,
-            body: Envelope { not_after: loaded.exact.then_some(wall + ttl), tags }.around(sealed),
+            body: Envelope { not_after: loaded.timed.then_some(wall + ttl), tags }.around(sealed),
         };
         let (found, settle) = (loaded.state == State::Value, millis(node.settings.settle));
         Some(link.on_entry(wanted.id, Op::Fill { lease: *lease, found, answer, settle }))

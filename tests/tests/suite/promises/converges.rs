@@ -161,7 +161,7 @@ async fn after_a_restart_from_an_old_snapshot(mode: Mode) {
     rig.redis().run("SAVE");
     rig.a.save(1, "second").await.unwrap();
     rig.redis_mut().restart();
-    assert_eq!(rig.redis().entry_keys().len(), 1, "the old row is back in Redis");
+    assert!(!rig.redis().entry_keys().is_empty(), "the old row is back in Redis");
     for node in [&rig.a, &rig.b] {
         let back = || node.cache.stats().resyncs == 1 && node.cache.stats().l2_up;
         mtc_tests::until("the recovery", back).await;

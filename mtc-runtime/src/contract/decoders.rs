@@ -1,0 +1,72 @@
+//! What the fuzzer and its property test call: each takes any bytes, as they might come from outside,
+//! and checks what the decoder makes of them.
+#![expect(clippy::missing_panics_doc, reason = "a panic is the finding")]
+
+use bytes::Bytes;
+use std::collections::BTreeMap;
+
+use crate::{
+    codec::{AnyCodec, Sealer},
+    protocol::{Answer, Change, Envelope, Id, Message, Op, Record, State, Target, Token, step},
+};
+
+type Sample = BTreeMap<String, Vec<Option<i64>>>;
+
+/// An entry, a message and an outbox subject to start from.
+#[must_use]
+pub fn samples() -> [Vec<u8>; 3] {
+    let (value, id) = (Sample::from([("a".into(), vec![Some(1), None])]), Id::region("a", "b"));
+    let sealed = (Sealer::NEW.seal)(&AnyCodec::default(), &value, usize::MAX).unwrap();
+    let body = Envelope { not_after: Some(1), tags: Some(vec![(id, Token(1))]) }.around(&sealed);
+    let (state, version) = (State::Value, Some(1));
+    let record = Record {
+        state,
+        version,
+        answers_until: 9_000,
+        expires_at: 9_000,
+        body,
+        ..Record::default()
+    };
+    let target = Target::Key { region: id, key: id };
+    let message = Message::Written { sender: Token(1), target, generation: Token(2) };
+    [record.encode().into(), message.encode(), target.to_subject()]
+}
+
+/// Every transition takes it, and a value that is served is the one that was stored.
+pub fn entry(bytes: &[u8]) {
+    let (stored, lease) = (Bytes::copy_from_slice(bytes), Token(1));
+    let answer =
+        Answer { version: Some(1), ttl: 1, serial: lease, generation: lease, body: Bytes::new() };
+    let write = |change| Op::Write { change, fence_for: 1, settle: 1 };
+    for op in [
+        Op::Read { lease, lease_for: 1, generation: lease, unusable: lease },
+        Op::Fill { lease, found: bytes.len().is_multiple_of(2), answer: answer.clone(), settle: 1 },
+        write(Change::Put(answer.clone())),
+        write(Change::Delete(answer)),
+        Op::Generation { fresh: lease, keep_for: 1 },
+    ] {
+        let record = step(Some(stored.clone()), &op, 5_000).record;
+        assert_eq!(Record::decode(record.encode()), Some(record));
+    }
+    let Some(record) = Record::decode(stored) else { return };
+    let Some((envelope, sealed)) = Envelope::open(&record.body) else { return };
+    assert_eq!(envelope.around(sealed), record.body);
+    let (codec, Sealer { seal, open }) = (AnyCodec::default(), Sealer::<Sample>::NEW);
+    if let Some(value) = open(&codec, sealed) {
+        assert_eq!(seal(&codec, &value, usize::MAX).unwrap(), sealed);
+    }
+}
+
+/// Only a message's own bytes decode to it.
+pub fn message(bytes: &[u8]) {
+    if let Ok(message) = Message::decode(bytes) {
+        assert_eq!(message.encode(), bytes);
+    }
+}
+
+/// Only a subject's own bytes decode to it.
+pub fn outbox_row(bytes: &[u8]) {
+    if let Some(target) = Target::from_subject(bytes) {
+        assert_eq!(target.to_subject(), bytes);
+    }
+}
