@@ -9,7 +9,7 @@ use crate::{
     context,
     executor::Executor,
     l1::{L1Factory, L1Limits, L1Store, MokaStore},
-    l2::{L2Store, RedisStore},
+    l2::{Access, L2Store, RedisStore},
     node::{Link, Node, RegionSpec, Regions},
     outbox::{MemoryOutbox, Outbox},
     settings::{Settings, require},
@@ -22,8 +22,7 @@ pub struct Builder {
     app: String,
     settings: Settings,
     redis_url: Option<String>,
-    redis_username: Option<String>,
-    redis_password: Option<String>,
+    access: Access,
     key_prefix: String,
     channel: Option<String>,
     l2_store: Option<Box<dyn L2Store>>,
@@ -50,8 +49,7 @@ impl Builder {
             app,
             settings: Settings::default(),
             redis_url: None,
-            redis_username: None,
-            redis_password: None,
+            access: Access::default(),
             key_prefix: "mtc".into(),
             channel: None,
             l2_store: None,
@@ -65,12 +63,13 @@ impl Builder {
 
     setters! {
         /// Uses a standalone Redis as L2: `redis://[[user]:password@]host[:port][/database]`, a bare
-        /// `host:port`, or `unix:///path`. Without an L2 the cache is L1 only, for a single node.
+        /// `host:port`, or `unix:///path`; with the `tls` feature also `rediss://`. Without an L2 the
+        /// cache is L1 only, for a single node.
         redis(url: impl Into<String>) => redis_url = Some(url.into());
         /// The ACL user, in place of the URL's.
-        redis_username(username: impl Into<String>) => redis_username = Some(username.into());
+        redis_username(username: impl Into<String>) => access.username = Some(username.into());
         /// The password, in place of the URL's. It needs no percent-encoding.
-        redis_password(password: impl Into<String>) => redis_password = Some(password.into());
+        redis_password(password: impl Into<String>) => access.password = Some(password.into());
         /// What every Redis key, and the default channel, start with. Default: `mtc`.
         key_prefix(prefix: impl Into<String>) => key_prefix = prefix.into();
         /// The channel for invalidations. Each node also uses `<channel>:<random>` for heartbeats.
@@ -135,6 +134,20 @@ impl Builder {
         seed(seed: u64) => settings.seed = seed;
     }
 
+    /// Trusts only these PEM certificates for a `rediss://` server, and not the system's.
+    #[cfg(feature = "tls")]
+    pub fn redis_ca(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.access.ca = Some(pem.into());
+        self
+    }
+
+    /// Shows a `rediss://` server this PEM certificate chain, with its PEM key.
+    #[cfg(feature = "tls")]
+    pub fn redis_certificate(mut self, chain: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
+        self.access.certificate = Some((chain.into(), key.into()));
+        self
+    }
+
     /// Turns L1 off, so that every read goes to L2.
     pub fn l2_only(mut self) -> Self {
         self.settings.regions.l2_only = true;
@@ -189,6 +202,7 @@ impl Builder {
         }
         let outbox =
             self.outbox.unwrap_or_else(|| Box::new(MemoryOutbox::new(settings.outbox_capacity)));
+        outbox.open(&self.app).map_err(|error| BuildError::setting("outbox", error.to_string()))?;
         let (executor, running) = Executor::start(self.runtime)?;
         let node = Node::new(self.app, settings, executor, self.codec, link, outbox, regions);
         let cache = Cache(Arc::new(Handle { node: Arc::new(node) }));
@@ -203,8 +217,11 @@ impl Builder {
         let blank = |text: &str| text.trim().is_empty();
         require("builder", !blank(&self.app), "the application's name is empty")?;
         require("l2_store", !(redis && other), "cannot be combined with `redis`")?;
-        require("redis_username", redis || self.redis_username.is_none(), "needs `redis`")?;
-        require("redis_password", redis || self.redis_password.is_none(), "needs `redis`")?;
+        require("redis_username", redis || self.access.username.is_none(), "needs `redis`")?;
+        require("redis_password", redis || self.access.password.is_none(), "needs `redis`")?;
+        require("redis_ca", redis || self.access.ca.is_none(), "needs `redis`")?;
+        require("redis_certificate", redis || self.access.certificate.is_none(), "needs `redis`")?;
+        require("outbox", redis || other || self.outbox.is_none(), "needs `redis` or `l2_store`")?;
         require("key_prefix", !blank(self.prefix()), "is empty")?;
         require("channel", !self.channel.as_deref().is_some_and(blank), "is empty")?;
         self.settings.clone().checked(redis || other)
@@ -217,9 +234,7 @@ impl Builder {
     fn link(&mut self, settings: &Settings) -> Result<Option<Link>, BuildError> {
         let mut channel = format!("{}:events:{}", self.prefix(), self.app);
         if let Some(url) = &self.redis_url {
-            let (username, password) = (&self.redis_username, &self.redis_password);
-            let redis =
-                RedisStore::with_credentials(url, username.as_deref(), password.as_deref())?;
+            let redis = RedisStore::with_access(url, &self.access)?;
             // Messages cross database numbers, which people use to keep deployments apart.
             if redis.database() != 0 {
                 channel = format!("{channel}:{}", redis.database());

@@ -16,4 +16,5 @@ pages! {
     extending: "docs/extending.md",
     guarantees: "docs/guarantees.md",
     guide: "docs/guide.md",
+    outbox: "docs/outbox.md",
 }

@@ -11,14 +11,23 @@ use tempfile::TempDir;
 /// Stopped when it is dropped.
 pub struct Redis {
     pub port: u16,
+    tls: bool,
     process: Option<Child>,
     folder: TempDir,
 }
 
 impl Redis {
     pub fn start() -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let mut redis = Self { port: 0, process: None, folder };
+        Self::start_in(tempfile::tempdir().unwrap(), false)
+    }
+
+    /// Its port takes only TLS, with `ca.pem`, `server.pem` and `server.key` from `folder`.
+    pub fn start_with_tls(folder: TempDir) -> Self {
+        Self::start_in(folder, true)
+    }
+
+    fn start_in(folder: TempDir, tls: bool) -> Self {
+        let mut redis = Self { port: 0, tls, process: None, folder };
         // Another test may take the port between its release here and the server's start.
         for _ in 0..10 {
             redis.port = crate::free_port();
@@ -38,7 +47,11 @@ impl Redis {
     fn launch(&mut self) -> bool {
         let program = std::env::var("MTC_REDIS_SERVER").unwrap_or("redis-server".into());
         let mut command = Command::new(&program);
-        command.args(["--bind", "127.0.0.1", "--save", "", "--port", &self.port.to_string()]);
+        command.args(["--bind", "127.0.0.1", "--save", ""]);
+        if self.tls {
+            command.args("--tls-ca-cert-file ca.pem --tls-cert-file server.pem --tls-key-file server.key --port 0".split(' '));
+        }
+        command.args([if self.tls { "--tls-port" } else { "--port" }, &self.port.to_string()]);
         command
             .args(["--unixsocket", "redis.sock"])
             .current_dir(&self.folder)

@@ -10,7 +10,7 @@ mod options;
 mod outgoing;
 pub mod probe;
 mod read;
-mod transaction;
+pub(crate) mod transaction;
 mod write;
 
 pub use batch::batch;

@@ -10,6 +10,8 @@ use super::{
 };
 use crate::{
     block_on,
+    node::Node,
+    outbox::{self, Outbox},
     protocol::{Change, Target},
 };
 
@@ -56,7 +58,7 @@ tokio::task_local! {
 pub async fn transaction<T, E>(work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
     let open = Open::new();
     let outcome = CURRENT.scope(Arc::clone(&open.0), body(work)).await;
-    outgoing::send(open.0.close(outcome.is_ok()), Duration::ZERO).await;
+    open.0.conclude(outcome.is_ok()).await;
     outcome
 }
 
@@ -68,7 +70,7 @@ pub async fn transaction<T, E>(work: impl Future<Output = Result<T, E>>) -> Resu
 pub fn transaction_blocking<T, E>(work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
     let open = Open::new();
     let outcome = CURRENT.sync_scope(Arc::clone(&open.0), || body_blocking(work));
-    block_on(async { outgoing::send(open.0.close(outcome.is_ok()), Duration::ZERO).await });
+    block_on(open.0.conclude(outcome.is_ok()));
     outcome
 }
 
@@ -91,7 +93,7 @@ pub fn committed<T, E>(outcome: Result<T, E>) -> Result<T, E> {
     outcome
 }
 
-pub(super) struct Scope {
+pub(crate) struct Scope {
     parent: Option<Arc<Self>>,
     /// `None` once the scope has ended.
     held: Mutex<Option<Held>>,
@@ -104,6 +106,14 @@ struct Held {
     vouched: bool,
     /// Something has failed or was rolled back, and may have taken the rest with it.
     in_doubt: bool,
+    /// The rows that a durable outbox has of them, in the transaction.
+    recorded: Vec<Recorded>,
+}
+
+struct Recorded {
+    node: Arc<Node>,
+    outbox: Box<dyn Outbox>,
+    rows: Vec<u64>,
 }
 
 /// Ends a scope that panics or is dropped.
@@ -117,7 +127,7 @@ impl Open {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        outgoing::send_unawaited(self.0.close(false));
+        outgoing::send_unawaited(self.0.close(false).writes);
     }
 }
 
@@ -126,7 +136,7 @@ impl Scope {
         CURRENT.try_with(Arc::clone).ok()
     }
 
-    pub fn hold(&self, writes: Vec<Outgoing>, in_doubt: bool) {
+    pub(super) fn hold(&self, writes: Vec<Outgoing>, in_doubt: bool) {
         let mut held = self.held.lock();
         // The write's future may have outlived the scope that it began in.
         let Some(held) = &mut *held else { return outgoing::send_in_doubt(writes) };
@@ -143,16 +153,65 @@ impl Scope {
         }
     }
 
-    /// Gives the writes to send now. An inner scope has none, as its commit is only a savepoint's.
-    fn close(&self, succeeded: bool) -> Vec<Outgoing> {
-        let Some(Held { writes, vouched, in_doubt }) = self.held.lock().take() else {
-            return Vec::new();
-        };
-        let committed = succeeded && vouched && !in_doubt;
-        let Some(parent) = &self.parent else { return resolve(writes, committed) };
-        let in_doubt = in_doubt || !(committed || writes.is_empty());
-        parent.hold(writes, in_doubt);
-        Vec::new()
+    async fn conclude(&self, succeeded: bool) {
+        let Held { writes, recorded, .. } = self.close(succeeded);
+        outgoing::send(writes, Duration::ZERO).await;
+        // The rows are spare once L2 has had the writes. If that is unsure, a replay removes them.
+        for Recorded { node, outbox, rows } in
+            recorded.into_iter().filter(|rows| rows.node.pending.is_idle())
+        {
+            let open = node.writes.token();
+            node.executor.spawn(async move {
+                let _ = outbox::bounded(outbox::deadline(), outbox.acknowledge(&rows)).await;
+                drop(open);
+            });
+        }
+    }
+
+    /// Gives what to send now. An inner scope has nothing, as its commit is only a savepoint's.
+    fn close(&self, succeeded: bool) -> Held {
+        let Some(mut held) = self.held.lock().take() else { return Held::default() };
+        let committed = succeeded && held.vouched && !held.in_doubt;
+        if let Some(parent) = &self.parent {
+            let in_doubt = held.in_doubt || !(committed || held.writes.is_empty());
+            parent.hold(held.writes, in_doubt);
+            return Held::default();
+        }
+        // After a rollback, the rows' numbers may be given to other rows.
+        held.recorded.retain(|_| committed);
+        Held { writes: resolve(held.writes, committed), ..held }
+    }
+}
+
+/// What a durable outbox needs of a scope.
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+impl Scope {
+    /// What to replay for the writes that are held for `application`, should this process die.
+    pub fn to_record(&self, application: &str) -> Vec<(Target, Option<i64>)> {
+        /// Each row is a statement in the user's transaction.
+        const MOST_ROWS: usize = 100;
+        let held = self.held.lock();
+        let writes =
+            held.iter().flat_map(|held| &held.writes).filter(|write| write.node.app == application);
+        let mut rows = std::collections::BTreeMap::new();
+        for Outgoing { intent, .. } in writes {
+            rows.insert(intent.target, intent.change.floor());
+        }
+        if rows.len() > MOST_ROWS {
+            rows = rows.into_keys().map(|target| (target.whole(), None)).collect();
+        }
+        rows.into_iter().collect()
+    }
+
+    /// Notes the rows, so that they are removed once the writes have reached L2.
+    pub fn recorded(&self, application: &str, outbox: Box<dyn Outbox>, rows: Vec<u64>) {
+        let Some(held) = &mut *self.held.lock() else { return };
+        let mut nodes =
+            held.writes.iter().map(|write| &write.node).filter(|node| node.app == application);
+        if let Some(node) = nodes.next().filter(|first| nodes.all(|node| Arc::ptr_eq(node, first)))
+        {
+            held.recorded.push(Recorded { node: Arc::clone(node), outbox, rows });
+        }
     }
 }
 

@@ -1,6 +1,5 @@
 //! What the fuzzer and its property test call: each takes any bytes, as they might come from outside,
 //! and checks what the decoder makes of them.
-#![expect(clippy::missing_panics_doc, reason = "a panic is the finding")]
 
 use bytes::Bytes;
 use std::collections::BTreeMap;

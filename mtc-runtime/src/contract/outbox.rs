@@ -7,6 +7,7 @@ use crate::outbox::{Outbox, OutboxRow};
 ///
 /// If it does not.
 pub async fn outbox(outbox: impl Outbox) {
+    outbox.open("contract").expect("open");
     let fetch = async |after, limit| outbox.fetch(after, limit).await.expect("fetch");
     let content = |rows: &[OutboxRow]| -> Vec<_> {
         rows.iter().map(|row| (row.subject.clone(), row.floor)).collect()
@@ -42,4 +43,5 @@ pub async fn outbox(outbox: impl Outbox) {
     let last = fetch(newer[1].sequence, 10).await;
     assert_eq!(content(&last), [(saved[0].0.clone(), None)], "numbers rise after it was empty");
     assert_eq!(fetch(0, 10).await, last);
+    outbox.close().await;
 }

@@ -7,6 +7,7 @@ mod redis;
 use futures_util::future::BoxFuture;
 use std::{fmt, sync::Arc};
 
+pub(crate) use self::redis::Access;
 pub use self::redis::RedisStore;
 pub use command::{Change, Command, CommandKind, Reply};
 pub use memory::MemoryStore;

@@ -73,6 +73,12 @@ impl Pending {
         self.marks.lock().saved.retain(|_, mark| mark.0 > up_to);
     }
 
+    /// Whether every write that this node has finished sending has reached L2.
+    pub fn is_idle(&self) -> bool {
+        let Marks { held, saved, overflowed, .. } = &*self.marks.lock();
+        held.is_empty() && saved.is_empty() && overflowed.is_empty()
+    }
+
     pub fn len(&self) -> usize {
         let marks = self.marks.lock();
         marks.saved.len() + marks.overflowed.len()

@@ -1,12 +1,20 @@
 //! Where writes wait that could not reach L2.
 
 mod memory;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+mod sql;
 
 use futures_util::FutureExt;
 use std::{panic::AssertUnwindSafe, time::Duration};
 use tokio::time::Instant;
 
 pub use memory::MemoryOutbox;
+#[cfg(feature = "mysql")]
+pub use sql::MySqlOutbox;
+#[cfg(feature = "postgres")]
+pub use sql::PostgresOutbox;
+#[cfg(feature = "sqlite")]
+pub use sql::SqliteOutbox;
 
 /// Why an [`Outbox`] failed. It is logged.
 pub type OutboxError = Box<dyn std::error::Error + Send + Sync>;
@@ -22,11 +30,24 @@ pub struct OutboxRow {
     pub floor: Option<i64>,
 }
 
-/// A queue of writes to replay, with one row for each subject. It serves one application.
+/// A queue of writes to replay, for one application. Its nodes may share it, and any of them
+/// may then replay any row.
 ///
 /// The cache polls these futures on its own Tokio runtime, and drops one that takes over 2 s.
 #[async_trait::async_trait]
 pub trait Outbox: Send + Sync + 'static {
+    /// Called at start-up, before any other method, with the application's name.
+    ///
+    /// # Errors
+    ///
+    /// If the outbox cannot serve that application. The cache then does not start.
+    fn open(&self, _application: &str) -> Result<(), OutboxError> {
+        Ok(())
+    }
+
+    /// Closes any connections, at shutdown.
+    async fn close(&self) {}
+
     /// Saves a row under a new sequence number. It replaces any row of the same subject, and keeps
     /// the higher of the two floors. A full outbox fails; the cache then clears the whole region.
     async fn save(&self, subject: &[u8], floor: Option<i64>) -> Result<(), OutboxError>;

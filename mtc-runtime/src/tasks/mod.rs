@@ -13,6 +13,7 @@ use crate::{
     clock::Moment,
     l2::L2Error,
     node::{Link, Node, bounded},
+    outbox,
 };
 
 /// Starts the tasks and waits for L2's first answer. Fails only if L2 refuses the settings.
@@ -59,6 +60,11 @@ async fn run(open: Open, _running: DropGuard) {
         };
         let _ = bounded(node.settings.l2_timeout, disconnect).await;
     }
+    let closing = async {
+        node.outbox.close().await;
+        Ok(())
+    };
+    let _ = outbox::bounded(outbox::deadline(), closing).await;
     for region in node.regions.all() {
         region.begin_era(None);
     }

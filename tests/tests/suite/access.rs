@@ -15,7 +15,7 @@ fn with_login(rig: &Rig, login: &str) -> String {
 }
 
 /// Two nodes from these builders share entries and hear each other.
-async fn work_together(rig: &Rig, first: Builder, second: Builder) {
+pub async fn work_together(rig: &Rig, first: Builder, second: Builder) {
     let node =
         async |builder: Builder| Node { cache: builder.build().await.unwrap(), ..rig.a.clone() };
     let (a, b) = (node(first).await, node(second).await);

@@ -5,11 +5,17 @@ use redis::{Client, IntoConnectionInfo, ProtocolVersion, io::tcp::TcpSettings};
 const FORM: &str = "expected redis://[[user]:password@]host[:port][/database], with any \
                     # / ? @ or % in the password percent-encoded, or given to `redis_password`";
 
-pub(super) fn client(
-    url: &str,
-    username: Option<&str>,
-    password: Option<&str>,
-) -> Result<Client, String> {
+/// What the builder can say of a server besides its URL.
+#[derive(Default)]
+pub(crate) struct Access {
+    pub username: Option<String>,
+    pub password: Option<String>,
+    pub ca: Option<Vec<u8>>,
+    /// The chain, and its key.
+    pub certificate: Option<(Vec<u8>, Vec<u8>)>,
+}
+
+pub(super) fn client(url: &str, access: &Access) -> Result<Client, String> {
     let url = url.trim().trim_matches(['"', '\'']);
     if url.is_empty() {
         return Err(format!("the URL is empty; {FORM}"));
@@ -17,8 +23,12 @@ pub(super) fn client(
     let has_scheme = url.contains("://") || url.starts_with("unix:");
     let url = if has_scheme { url.to_owned() } else { format!("redis://{url}") };
     let url = redis::parse_redis_url(&url).ok_or(format!("the URL is malformed; {FORM}"))?;
-    if matches!(url.scheme(), "rediss" | "valkeys") {
-        return Err("TLS (rediss://) is not supported".into());
+    let encrypted = matches!(url.scheme(), "rediss" | "valkeys");
+    if encrypted && !cfg!(feature = "tls") {
+        return Err("TLS (rediss://) needs mtc-runtime's `tls` feature".into());
+    }
+    if !encrypted && (access.ca.is_some() || access.certificate.is_some()) {
+        return Err("certificates are given, so the URL has to start with rediss://".into());
     }
     // Such a URL parses, but with the user as its host and the password's start as its port.
     if url.fragment().is_some() || url.query().is_some_and(|query| query.contains('@')) {
@@ -31,17 +41,22 @@ pub(super) fn client(
     let info = url.into_connection_info().map_err(unusable)?;
     // RESP3 lets a subscription hand over messages without a queue.
     let mut settings = info.redis_settings().clone().set_protocol(ProtocolVersion::RESP3);
-    if let Some(username) = username {
+    if let Some(username) = &access.username {
         settings = settings.set_username(username);
     }
-    if let Some(password) = password {
+    if let Some(password) = &access.password {
         settings = settings.set_password(password);
     }
     if settings.db() < 0 {
         return Err("the database number is negative".into());
     }
     let tcp = TcpSettings::default().set_nodelay(true);
-    Client::open(info.set_redis_settings(settings).set_tcp_settings(tcp)).map_err(unusable)
+    let info = info.set_redis_settings(settings).set_tcp_settings(tcp);
+    #[cfg(feature = "tls")]
+    if encrypted {
+        return super::tls::client(info, access);
+    }
+    Client::open(info).map_err(unusable)
 }
 
 #[cfg(test)]
@@ -49,7 +64,7 @@ mod tests {
     use super::*;
 
     fn read(url: &str) -> (String, i64, Option<String>) {
-        let client = client(url, None, None).unwrap();
+        let client = client(url, &Access::default()).unwrap();
         let info = client.get_connection_info();
         let settings = info.redis_settings();
         (info.addr().to_string(), settings.db(), settings.password().map(str::to_owned))
@@ -89,9 +104,8 @@ mod tests {
             ("redis://:hunter2@cache/-1", "negative"),
             ("redis://cache?protocol=hunter2", "protocol"),
             ("redis://", "hostname"),
-            ("rediss://:hunter2@cache", "TLS"),
         ] {
-            let problem = client(url, None, None).unwrap_err();
+            let problem = client(url, &Access::default()).unwrap_err();
             assert!(problem.contains(cause) && !problem.contains("hunter2"), "{url}: {problem}");
         }
     }

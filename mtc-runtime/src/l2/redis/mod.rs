@@ -2,6 +2,8 @@
 
 mod address;
 mod script;
+#[cfg(feature = "tls")]
+mod tls;
 
 use parking_lot::Mutex;
 use redis::{
@@ -11,6 +13,7 @@ use redis::{
 use std::{convert::Infallible, fmt};
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::address::Access;
 use super::{Command, L2Error, L2Store, Listener, Reply, Subscription};
 use crate::BuildError;
 
@@ -30,15 +33,11 @@ impl RedisStore {
     ///
     /// If the URL is malformed.
     pub fn new(url: &str) -> Result<Self, BuildError> {
-        Self::with_credentials(url, None, None)
+        Self::with_access(url, &Access::default())
     }
 
-    pub(crate) fn with_credentials(
-        url: &str,
-        username: Option<&str>,
-        password: Option<&str>,
-    ) -> Result<Self, BuildError> {
-        let client = address::client(url, username, password)
+    pub(crate) fn with_access(url: &str, access: &Access) -> Result<Self, BuildError> {
+        let client = address::client(url, access)
             .map_err(|problem| BuildError::setting("redis", problem))?;
         Ok(Self { client, connection: Mutex::new(None) })
     }
@@ -118,7 +117,9 @@ fn classify(error: &RedisError) -> L2Error {
         _ if error.kind() == ErrorKind::AuthenticationFailed
             || says("user executing the script")
             || says("ACL failure")
-            || says("DB index") =>
+            || says("DB index")
+            || says("invalid peer certificate")
+            || says("received fatal alert") =>
         {
             L2Error::Refused(text)
         }

@@ -1,0 +1,56 @@
+//! A MariaDB server of a test's own, on a free loopback port, for the MySQL protocol.
+
+use std::{
+    process::{Child, Command, Stdio},
+    time::{Duration, Instant},
+};
+use tempfile::TempDir;
+
+/// Stopped when it is dropped.
+pub struct MariaDb {
+    port: u16,
+    process: Child,
+    folder: TempDir,
+}
+
+impl MariaDb {
+    pub fn start() -> Self {
+        let (folder, port) = (tempfile::tempdir().unwrap(), crate::free_port());
+        // Without grant tables it needs no system database, and a folder is a database.
+        std::fs::create_dir(folder.path().join("test")).unwrap();
+        let mut server = Command::new("mariadbd");
+        server.args(
+            "--no-defaults --user=root --skip-grant-tables --bind-address=127.0.0.1".split(' '),
+        );
+        server.args(
+            "--innodb-log-file-size=4M --innodb-flush-log-at-trx-commit=0 --log-error=log.err"
+                .split(' '),
+        );
+        server.arg(format!("--port={port}")).arg("--datadir").arg(folder.path());
+        server.arg("--socket").arg(folder.path().join("socket"));
+        let process = server.stderr(Stdio::null()).spawn().expect("cannot run mariadbd");
+        let mut mariadb = Self { port, process, folder };
+        let deadline = Instant::now() + crate::PATIENCE;
+        loop {
+            let log =
+                std::fs::read_to_string(mariadb.folder.path().join("log.err")).unwrap_or_default();
+            if log.contains("ready for connections") {
+                return mariadb;
+            }
+            let running = mariadb.process.try_wait().unwrap().is_none();
+            assert!(running && Instant::now() < deadline, "mariadbd does not start:\n{log}");
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+
+    pub fn url(&self) -> String {
+        format!("mysql://root@127.0.0.1:{}/test", self.port)
+    }
+}
+
+impl Drop for MariaDb {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}

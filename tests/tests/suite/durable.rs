@@ -1,0 +1,184 @@
+//! The SQL outboxes, each on its real server.
+
+use mtc_runtime::{
+    Cache, contract,
+    outbox::{MySqlOutbox, Outbox, OutboxError, OutboxRow, PostgresOutbox, SqliteOutbox},
+    transaction,
+};
+use mtc_tests::{MariaDb, Mode, PATIENCE, Postgres, Rig, USERS, User, until};
+use std::{os::unix::process::ExitStatusExt, process::Command, time::Duration};
+
+/// Shows the cache no rows, so that only the transaction that wrote one can remove it.
+struct NoReplay<O>(O);
+
+#[async_trait::async_trait]
+impl<O: Outbox> Outbox for NoReplay<O> {
+    fn open(&self, application: &str) -> Result<(), OutboxError> {
+        self.0.open(application)
+    }
+
+    async fn save(&self, _: &[u8], _: Option<i64>) -> Result<(), OutboxError> {
+        Err("nothing should need saving".into())
+    }
+
+    async fn fetch(&self, _: u64, _: usize) -> Result<Vec<OutboxRow>, OutboxError> {
+        Ok(Vec::new())
+    }
+
+    async fn acknowledge(&self, _: &[u64]) -> Result<(), OutboxError> {
+        Ok(())
+    }
+}
+
+macro_rules! suite {
+    ($module:ident, $Outbox:ty, $DB:ty, $server:expr) => {
+        mod $module {
+            use super::*;
+
+            struct Setup {
+                rig: Rig,
+                pool: sqlx::Pool<$DB>,
+                /// Node A's.
+                outbox: $Outbox,
+                url: String,
+                _server: Box<dyn std::any::Any>,
+            }
+
+            async fn setup(replay_interval: Option<Duration>) -> Setup {
+                let (server, url): (_, String) = $server;
+                let pool = sqlx::Pool::connect(&url).await.unwrap();
+                let users = "CREATE TABLE users (version BIGINT); INSERT INTO users VALUES (1)";
+                for statements in [<$Outbox>::SCHEMA, <$Outbox>::SCHEMA, users] {
+                    sqlx::raw_sql(statements).execute(&pool).await.unwrap();
+                }
+                let outboxes = parking_lot::Mutex::new(Vec::new());
+                let rig = Rig::on_redis(Mode::Both, |builder| {
+                    let outbox = <$Outbox>::new(&pool);
+                    outboxes.lock().push(outbox.clone());
+                    match replay_interval {
+                        Some(interval) => Rig::patient(builder).outbox(outbox).replay_interval(interval),
+                        None => Rig::patient(builder).outbox(NoReplay(outbox)),
+                    }
+                })
+                .await;
+                Setup { rig, outbox: outboxes.into_inner().remove(0), pool, url, _server: Box::new(server) }
+            }
+
+            impl Setup {
+                async fn number(&self, select: &'static str) -> i64 {
+                    sqlx::query_scalar(select).fetch_one(&self.pool).await.unwrap()
+                }
+
+                async fn until_rows(&self, count: i64) {
+                    let waiting = async {
+                        while self.number("SELECT COUNT(*) FROM mtc_outbox").await != count {
+                            tokio::time::sleep(Duration::from_millis(5)).await;
+                        }
+                    };
+                    assert!(tokio::time::timeout(PATIENCE, waiting).await.is_ok(), "never {count} rows");
+                }
+
+                async fn version_on_the_peer(&self) -> i64 {
+                    let load = async || User { id: 1, name: String::new(), version: self.number("SELECT version FROM users").await };
+                    self.rig.b.cache.scope(USERS.get_or_load(1, load)).await.version
+                }
+            }
+
+            #[tokio::test]
+            async fn keeps_the_contract_and_its_applications_apart() {
+                let setup = setup(Some(Duration::from_millis(10))).await;
+                let other = <$Outbox>::new(&setup.pool);
+                other.open("Contract'); DROP TABLE mtc_outbox; --").unwrap();
+                other.save(b"c", None).await.unwrap();
+                contract::outbox(<$Outbox>::new(&setup.pool)).await;
+                assert_eq!(other.fetch(0, 10).await.unwrap().len(), 1);
+                let again = Cache::builder("test").redis(setup.rig.redis().url()).outbox(other);
+                assert!(again.build().await.unwrap_err().to_string().contains("`outbox`: it serves another"));
+            }
+
+            #[tokio::test]
+            async fn a_survivor_replays_for_a_process_that_was_killed_after_its_commit() {
+                let setup = setup(Some(Duration::from_secs(1))).await;
+                assert_eq!(setup.version_on_the_peer().await, 1);
+                let mut doomed = Command::new(env!("CARGO_BIN_EXE_dies_after_commit"));
+                let status = doomed.args([&setup.rig.redis().url(), &setup.url]).status().unwrap();
+                let died = std::time::Instant::now();
+                assert_eq!(status.signal(), Some(9));
+                setup.until_rows(0).await;
+                println!("replayed {:?} after the kill", died.elapsed());
+                setup.rig.messages_through().await;
+                assert_eq!(setup.version_on_the_peer().await, 2);
+            }
+
+            #[tokio::test]
+            async fn rows_commit_with_the_transaction_and_go_once_l2_has_had_its_writes() {
+                let setup = setup(None).await;
+                let Setup { rig, pool, outbox, .. } = &setup;
+                for (writes, rows) in [(3, 3), (0, 0), (101, 1)] {
+                    let scope = transaction(async {
+                        let tx = pool.begin().await?;
+                        for id in (1..=writes).chain(1..=writes) {
+                            USERS.update(id, rig.db.put(id, "hunter2")).await;
+                        }
+                        outbox.commit(tx).await?;
+                        let stored = outbox.fetch(0, 200).await.unwrap();
+                        assert_eq!(stored.len(), rows);
+                        assert!(stored.iter().all(|row| row.subject.starts_with(b"mtc\x01") && row.subject.len() <= 69));
+                        Ok::<_, sqlx::Error>(())
+                    });
+                    rig.a.cache.scope(scope).await.unwrap();
+                    setup.until_rows(0).await;
+                    rig.assert_converged(1).await;
+                }
+                assert_eq!(rig.db.loads(), 0);
+                let outside = outbox.commit(pool.begin().await.unwrap()).await;
+                assert!(outside.unwrap_err().to_string().contains("inside `mtc_runtime::transaction`"));
+            }
+
+            #[tokio::test]
+            async fn replayers_share_the_table_and_pass_over_poison_rows() {
+                let setup = setup(Some(Duration::from_millis(5))).await;
+                let Setup { rig, outbox, .. } = &setup;
+                for number in 0..150 {
+                    outbox.save(&[b"mtc\x09", &[number][..]].concat(), None).await.unwrap();
+                }
+                let poison = "INSERT INTO mtc_outbox (application, subject) VALUES ('test', 'not a subject')";
+                sqlx::raw_sql(poison).execute(&setup.pool).await.unwrap();
+                for id in 0..60 {
+                    rig.b.version(id).await;
+                    rig.a.faults.fail_writes(true);
+                    rig.a.save(id, "deferred").await.unwrap();
+                    rig.a.faults.fail_writes(id < 30);
+                    assert_eq!(rig.a.find(id).await.unwrap(), rig.db.row(id));
+                }
+                rig.a.replayed().await;
+                setup.until_rows(151).await;
+                until("the peer's part", || rig.b.cache.stats().replay_applied > 0).await;
+                for id in 0..60 {
+                    rig.assert_converged(id).await;
+                }
+                assert_eq!(rig.a.stats().outbox_saves_failed, 0);
+                rig.a.cache.shutdown().await;
+                assert!(outbox.fetch(0, 1).await.unwrap_err().to_string().contains("closed pool"));
+            }
+        }
+    };
+}
+
+suite!(mysql, MySqlOutbox, sqlx::MySql, {
+    let server = MariaDb::start();
+    let url = server.url();
+    (server, url)
+});
+
+suite!(postgres, PostgresOutbox, sqlx::Postgres, {
+    let server = Postgres::start();
+    let url = server.database("test");
+    (server, url)
+});
+
+suite!(sqlite, SqliteOutbox, sqlx::Sqlite, {
+    let folder = tempfile::tempdir().unwrap();
+    let url = format!("sqlite://{}/test.db?mode=rwc", folder.path().display());
+    (folder, url)
+});
