@@ -34,8 +34,14 @@ struct State {
     held: Option<Vec<(Listener, Vec<u8>)>>,
     subscription: CancellationToken,
     round_trips: usize,
-    last_announced: Vec<u8>,
     heard: HashSet<Vec<u8>>,
+}
+
+impl State {
+    /// A write's message ends with its key's id.
+    fn note(&mut self, payload: &[u8]) {
+        self.heard.extend(payload.last_chunk::<32>().map(|id| id.to_vec()));
+    }
 }
 
 impl Faults {
@@ -78,7 +84,7 @@ impl Faults {
         let mut state = self.0.state.lock();
         for (listener, payload) in state.held.take().unwrap() {
             listener(&payload);
-            state.heard.insert(payload);
+            state.note(&payload);
         }
     }
 
@@ -94,12 +100,9 @@ impl Faults {
         self.0.state.lock().round_trips
     }
 
-    pub(crate) fn last_announced(&self) -> Vec<u8> {
-        self.0.state.lock().last_announced.clone()
-    }
-
-    pub(crate) fn has_heard(&self, payload: &[u8]) -> bool {
-        self.0.state.lock().heard.contains(payload)
+    /// Whether a write of the key with this id has been announced to the node.
+    pub(crate) fn has_heard(&self, id: &[u8]) -> bool {
+        self.0.state.lock().heard.contains(id)
     }
 
     async fn travel(&self) -> Result<(), L2Error> {
@@ -129,12 +132,8 @@ impl L2Store for Faults {
         self.0.state.lock().round_trips += usize::from(kind != CommandKind::Heartbeat);
         self.0.gates.pass(At::Before(kind)).await;
         self.travel().await?;
-        if kind == CommandKind::Write {
-            let mut state = self.0.state.lock();
-            if state.failing_writes {
-                return Err(L2Error::Full("writes fail".into()));
-            }
-            state.last_announced = main.and_then(Command::message).unwrap_or_default().1.to_vec();
+        if kind == CommandKind::Write && self.0.state.lock().failing_writes {
+            return Err(L2Error::Full("writes fail".into()));
         }
         let replies = self.0.store.execute(commands).await;
         self.0.gates.pass(At::After(kind)).await;
@@ -157,7 +156,7 @@ impl L2Store for Faults {
                 held.push((Arc::clone(&listener), payload.to_vec()));
             } else {
                 listener(payload);
-                state.heard.insert(payload.to_vec());
+                state.note(payload);
             }
         };
         let subscription = self.0.store.subscribe(channels, Arc::new(tap)).await?;

@@ -13,7 +13,7 @@ use std::{
 };
 use tokio::{runtime::Handle, task::JoinHandle};
 
-use crate::{Db, DbError, Faults, PATIENCE, Redis, User, until};
+use crate::{Db, DbError, Faults, PATIENCE, Redis, User, entry_id, until};
 
 pub static USERS: Region<i64, User> = Region::new("user").version(|user: &User| user.version);
 
@@ -186,13 +186,15 @@ impl Rig {
 
     /// Also for the writes that `node` has begun to send and not waited for.
     pub async fn messages_after(&self, node: &Node) {
-        static MARKS: Region<u64, ()> = Region::new("mark");
+        static MARKS: Region<String, ()> = Region::new("mark");
         static NEXT: AtomicU64 = AtomicU64::new(0);
         if self.mode != Mode::L1Only {
-            node.cache.scope(MARKS.invalidate(NEXT.fetch_add(1, Relaxed))).await;
-            let mark = node.faults.last_announced();
+            let mark = format!("{:08}", NEXT.fetch_add(1, Relaxed));
+            node.cache.scope(MARKS.invalidate(&mark)).await;
+            // MessagePack has text of eight bytes follow 0xa8.
+            let id = entry_id("test", "mark", &[b"\xa8", mark.as_bytes()].concat());
             until("the messages", || {
-                [&self.a, &self.b].iter().all(|node| node.faults.has_heard(&mark))
+                [&self.a, &self.b].iter().all(|node| node.faults.has_heard(&id))
             })
             .await;
         }

@@ -5,7 +5,6 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 use mtc_runtime::Cache;
 use parking_lot::{Mutex, MutexGuard};
-use sha2::{Digest, Sha256};
 use std::{
     collections::BTreeMap,
     ops::Range,
@@ -383,9 +382,7 @@ impl World {
     }
 }
 
-/// As `docs/design.md` gives it. A small integer is one byte of MessagePack.
+/// A small integer is one byte of MessagePack.
 fn row_key(id: i64) -> String {
-    let parts = [b"sim", b"row", &[id as u8][..]]
-        .map(|part| [&(part.len() as u64).to_be_bytes(), part].concat());
-    format!("mtc:data:{}", URL_SAFE_NO_PAD.encode(Sha256::digest(parts.concat())))
+    format!("mtc:data:{}", URL_SAFE_NO_PAD.encode(mtc_tests::entry_id("sim", "row", &[id as u8])))
 }
