@@ -32,6 +32,13 @@
 //!
 //! For more than one row at a time, see [`transaction`], [`Tag`] and [`cached_batch`].
 //! To bring a part of your own, see [`codec`], [`l1`], [`l2`] and [`outbox`].
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `tls` | `rediss://`, through rustls |
+//! | `postgres`, `mysql`, `sqlite` | A durable outbox, through sqlx |
+//! | `json`, `bincode` | A codec |
+//! | `contract` | Tests for your own parts |
 
 mod builder;
 mod cache;

@@ -11,23 +11,31 @@ use tempfile::TempDir;
 /// Stopped when it is dropped.
 pub struct Redis {
     pub port: u16,
-    tls: bool,
+    /// Ends with the option that takes the port.
+    options: String,
     process: Option<Child>,
     folder: TempDir,
 }
 
 impl Redis {
     pub fn start() -> Self {
-        Self::start_in(tempfile::tempdir().unwrap(), false)
+        Self::start_in(tempfile::tempdir().unwrap(), "--port")
     }
 
     /// Its port takes only TLS, with `ca.pem`, `server.pem` and `server.key` from `folder`.
     pub fn start_with_tls(folder: TempDir) -> Self {
-        Self::start_in(folder, true)
+        let files =
+            "--tls-ca-cert-file ca.pem --tls-cert-file server.pem --tls-key-file server.key";
+        Self::start_in(folder, &format!("{files} --port 0 --tls-port"))
     }
 
-    fn start_in(folder: TempDir, tls: bool) -> Self {
-        let mut redis = Self { port: 0, tls, process: None, folder };
+    pub fn start_in_cluster_mode() -> Self {
+        let options = format!("--cluster-enabled yes --cluster-port {} --port", crate::free_port());
+        Self::start_in(tempfile::tempdir().unwrap(), &options)
+    }
+
+    fn start_in(folder: TempDir, options: &str) -> Self {
+        let mut redis = Self { port: 0, options: options.to_owned(), process: None, folder };
         // Another test may take the port between its release here and the server's start.
         for _ in 0..10 {
             redis.port = crate::free_port();
@@ -48,10 +56,7 @@ impl Redis {
         let program = std::env::var("MTC_REDIS_SERVER").unwrap_or("redis-server".into());
         let mut command = Command::new(&program);
         command.args(["--bind", "127.0.0.1", "--save", ""]);
-        if self.tls {
-            command.args("--tls-ca-cert-file ca.pem --tls-cert-file server.pem --tls-key-file server.key --port 0".split(' '));
-        }
-        command.args([if self.tls { "--tls-port" } else { "--port" }, &self.port.to_string()]);
+        command.args(self.options.split(' ')).arg(self.port.to_string());
         command
             .args(["--unixsocket", "redis.sock"])
             .current_dir(&self.folder)

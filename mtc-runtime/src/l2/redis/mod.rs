@@ -108,14 +108,13 @@ fn classify(error: &RedisError) -> L2Error {
     let says = |words: &str| text.contains(words);
     match error.code() {
         Some("OOM") => L2Error::Full(text),
-        Some("MOVED" | "ASK" | "CLUSTERDOWN") => L2Error::Refused(
-            "Redis: this server is part of a Cluster, which is not supported".into(),
-        ),
         Some("NOAUTH") => L2Error::Refused("Redis: a password is required, and none is set".into()),
         Some("WRONGPASS" | "NOPERM") => L2Error::Refused(text),
         // Inside a script, a missing right has no error code of its own.
-        _ if error.kind() == ErrorKind::AuthenticationFailed
-            || says("user executing the script")
+        _ if matches!(
+            error.kind(),
+            ErrorKind::AuthenticationFailed | ErrorKind::InvalidClientConfig
+        ) || says("user executing the script")
             || says("ACL failure")
             || says("DB index")
             || says("invalid peer certificate")

@@ -25,6 +25,12 @@ pub(super) struct Connection {
 impl Connection {
     pub async fn identify(mut link: MultiplexedConnection) -> RedisResult<Self> {
         let info: InfoDict = redis::cmd("INFO").arg("server").query_async(&mut link).await?;
+        let mode: Option<String> = info.get("redis_mode").or_else(|| info.get("server_mode"));
+        if mode.is_some_and(|mode| mode != "standalone") {
+            return Err(
+                (ErrorKind::InvalidClientConfig, "Cluster and Sentinel are not supported").into()
+            );
+        }
         let run: String = info.get("run_id").ok_or((ErrorKind::Client, "INFO gives no run_id"))?;
         Ok(Self { link, server: Token(xxh3_64(run.as_bytes())) })
     }

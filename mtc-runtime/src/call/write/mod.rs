@@ -1,29 +1,24 @@
-//! A write, from before its body to the point where it is delivered.
+//! A write: what its attribute gives it, and its beginning before the body.
 
-use bytes::Bytes;
-use std::{
-    hash::Hash,
-    ops::ControlFlow::{self, Break, Continue},
-    sync::Arc,
-    time::Duration,
-};
+mod end;
+
+use std::{hash::Hash, ops::ControlFlow::Continue, sync::Arc, time::Duration};
 use tokio_util::task::task_tracker::TaskTrackerToken;
+
+pub use end::finish;
 
 use super::{
     Options, key_id,
     options::AsValue,
-    outgoing::{self, Outgoing},
-    probe::{Ending, Infallible, Probe},
-    seal,
+    probe::{Infallible, Probe},
     transaction::Scope,
 };
 use crate::{
     AsKey, Cache, Region, Returns,
-    clock::{Moment, millis},
+    clock::Moment,
     context,
-    l1::{Claim, Held, Row},
-    node::{Bound, Intent, Node},
-    protocol::{Answer, Change, Envelope, Id, State, Token},
+    node::{Bound, Node},
+    protocol::{Id, Token},
 };
 
 /// What a write does if its body succeeds.
@@ -71,21 +66,6 @@ struct Open {
     generation: Option<Token>,
     budget: Duration,
     token: TaskTrackerToken,
-}
-
-/// A write whose body has returned.
-#[derive(Default)]
-pub struct Ended {
-    writes: Vec<Outgoing>,
-    /// The time that it has had from L2 so far.
-    spent: Duration,
-}
-
-impl Drop for Ended {
-    /// A later write of the same method has panicked before they could go out together.
-    fn drop(&mut self) {
-        outgoing::send_in_doubt(std::mem::take(&mut self.writes));
-    }
 }
 
 impl<K, V> Write<K, V> {
@@ -190,16 +170,6 @@ impl<K, V> Write<K, V> {
             Plan::Invalidate | Plan::Clear => false,
         }
     }
-
-    /// An invalidation of each key, or with `whole`, of the region.
-    fn invalidations(open: &Open, whole: bool) -> Vec<Outgoing> {
-        let state = &open.bound.state;
-        let keys = open.ids.iter().map(|id| state.target(*id));
-        let targets = keys.chain(whole.then(|| state.whole()));
-        let intents = targets
-            .map(|target| Intent::invalidation(Arc::clone(state), target, open.token.clone()));
-        intents.map(|intent| Outgoing { node: Arc::clone(&open.node), intent }).collect()
-    }
 }
 
 impl<K: Clone + Eq + Hash + Send + Sync, V: Send + Sync> Write<K, V> {
@@ -263,128 +233,4 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Send + Sync> Write<K, V> {
         let usable = generation.filter(|known| !already_made || known.settles_at <= node.now());
         open.generation = usable.map(|known| known.token);
     }
-
-    /// The body has succeeded.
-    #[must_use]
-    pub fn end(mut self) -> Ended {
-        // A version or a codec is the user's code: should it panic, the write is still open.
-        let (change, own) = self.change();
-        let Some(open) = self.open.take() else { return Ended::default() };
-        let mut writes = Self::invalidations(&open, self.plan == Plan::Clear);
-        if let [only] = &mut writes[..] {
-            (only.intent.change, only.intent.own) = (change, own);
-        }
-        let Open { node, bound, scope, budget, .. } = open;
-        if let Some(scope) = scope {
-            scope.hold(std::mem::take(&mut writes), false);
-        } else if self.transactional {
-            if bound.state.counters.unscoped_writes.add(1) == 0 {
-                tracing::warn!(
-                    region = bound.state.name,
-                    "a `transactional` write ran outside a `transaction` scope, so the cache cannot \
-                     tell when it commits; it invalidates now, and again after `settle`"
-                );
-            }
-            for write in &mut writes {
-                node.doubt(&mut write.intent);
-            }
-        }
-        Ended { writes, spent: node.settings.l2_timeout.saturating_sub(budget) }
-    }
-
-    fn change(&mut self) -> (Change, Option<(u64, Held)>) {
-        let one_row = self.wrote && self.keys.as_ref().is_some_and(|keys| keys.len() == 1);
-        let version = self.options.version_of(self.region, self.value.as_ref()).filter(|_| one_row);
-        let deleted = self.plan == Plan::Delete && self.options.when;
-        let floor = version.map(|version| version.saturating_add(deleted.into()));
-        match version.and_then(|version| self.answer(version)) {
-            Some((change, own)) => (change, Some(own)),
-            None => (Change::Invalidate { floor }, None),
-        }
-    }
-
-    /// What L2 and this node's L1 are to hold, unless the write can only invalidate.
-    fn answer(&mut self, version: i64) -> Option<(Change, (u64, Held))> {
-        let open = self.open.as_ref().filter(|_| self.options.when)?;
-        let (node, region, generation) = (&open.node, &open.bound.state, open.generation?);
-        let (wall, now) = (node.executor.clock.wall(), node.now());
-        let own_ttl = self.options.ttl_left(now);
-        let (state, ttl, sealed) = if self.plan == Plan::Delete {
-            (State::Tombstone, region.settings.tombstone_ttl, Bytes::new())
-        } else {
-            let ttl = node.jittered(region, own_ttl.unwrap_or(region.settings.ttl));
-            let value = self.value.as_ref().filter(|_| !ttl.is_zero())?;
-            (State::Value, ttl, seal(node, region, self.region, value).ok()?)
-        };
-        let body =
-            Envelope { not_after: own_ttl.map(|_| wall + millis(ttl)), tags: None }.around(&sealed);
-        let version = Some(version);
-        let answer = Answer { version, ttl: millis(ttl), serial: node.token(), generation, body };
-        let change =
-            if state == State::Value { Change::Put(answer) } else { Change::Delete(answer) };
-        let row = Row { key: self.keys.as_ref()?.first()?.clone(), value: self.value.take() };
-        let slot = region.local.slot(&row.key);
-        let claim =
-            Claim { era: open.era, ..region.local.claim(*open.ids.first()?, open.began, 0) };
-        let expires = now + ttl.min(region.settings.l1_ttl);
-        Some((
-            change,
-            (
-                slot,
-                Held {
-                    claim,
-                    expires,
-                    state,
-                    version,
-                    row: Arc::new(row),
-                    tags: None,
-                    timed: own_ttl.is_some(),
-                },
-            ),
-        ))
-    }
-}
-
-impl<K, V> Drop for Write<K, V> {
-    /// The body failed, panicked or was cancelled, and the database may have changed all the same.
-    fn drop(&mut self) {
-        let Some(open) = self.open.take() else { return };
-        let keyless = self.keys.is_none() && self.plan != Plan::Clear && !self.new_row;
-        if keyless && open.bound.state.counters.keyless_failures.add(1) == 0 {
-            tracing::warn!(
-                region = open.bound.state.name,
-                "a write failed before `ret` could tell its key, so the region is cleared; take \
-                 the key from the arguments, or mark an insert with `new_row`"
-            );
-        }
-        let writes = Self::invalidations(&open, keyless || self.plan == Plan::Clear);
-        if let Some(scope) = &open.scope {
-            return scope.hold(writes, true);
-        }
-        outgoing::send_in_doubt(writes);
-    }
-}
-
-/// Gives a failed outcome back, and drops the writes. Otherwise starts their delivery, all in one
-/// round trip, and gives a future of the outcome that waits for it.
-pub fn finish<R, T, const N: usize, E: FnOnce() -> [Ended; N]>(
-    ending: &Ending<R, T>,
-    outcome: R,
-    end: E,
-) -> ControlFlow<R, impl Future<Output = R> + use<R, T, N, E>> {
-    let Ending { split, join } = *ending;
-    let success = match split(outcome) {
-        Ok(success) => success,
-        Err(failure) => return Break(failure),
-    };
-    let ended = end();
-    let spent = ended.iter().map(|ended| ended.spent).sum();
-    let delivery = outgoing::send(
-        ended.into_iter().flat_map(|mut ended| std::mem::take(&mut ended.writes)).collect(),
-        spent,
-    );
-    Continue(async move {
-        delivery.await;
-        join(success)
-    })
 }
