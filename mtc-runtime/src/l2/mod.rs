@@ -19,7 +19,7 @@ pub use memory::MemoryStore;
 /// on its own Tokio runtime and may drop them at any point.
 ///
 /// A store may lose any key at any time. One that goes back to earlier contents, as after a restore,
-/// has to drop the keys of [`CommandKind::Generation`] and end all subscriptions as it does.
+/// has to drop the keys of [`CommandKind::Generation`] and end all connections and subscriptions.
 #[async_trait::async_trait]
 pub trait L2Store: Send + Sync + 'static {
     /// Opens a connection for [`execute`](Self::execute), in place of any earlier one. Called at

@@ -131,9 +131,13 @@ impl Node {
         if let (Some((region, era)), Some(reply)) = (check, replies.last()) {
             region.learn(reply, era, self.now());
         }
-        for (intent, (command, reply)) in
+        let connected_at = *link.connected_at.lock();
+        for (mut intent, (command, reply)) in
             intents.into_iter().zip(commands.iter().zip(replies).skip(first))
         {
+            // Another server may have taken over since the write began, and lost what it should lose to.
+            // The generation makes that harmless in L2, but says nothing of L1.
+            intent.own.take_if(|(_, own)| own.claim.began < connected_at);
             self.conclude(intent, command, reply.granted);
         }
     }

@@ -6,6 +6,7 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 use tokio::sync::watch;
 
 use crate::{
+    clock::Moment,
     l2::{Command, L2Error, L2Store, Reply},
     protocol::{Id, Token},
     settings::Settings,
@@ -37,6 +38,8 @@ pub(crate) struct Link {
     /// Leases that L2 may have granted and could not be told to end. Releasing them when it is back
     /// spares other nodes the wait for them to lapse.
     pub unreleased: Mutex<Vec<(Id, Token)>>,
+    /// When the present connection was made; `NEVER` while one is being made.
+    pub connected_at: Mutex<Moment>,
     breaker: bool,
 }
 
@@ -60,6 +63,7 @@ impl Link {
             channel: channel.into(),
             health: watch::Sender::default(),
             unreleased: Mutex::default(),
+            connected_at: Mutex::new(Moment::NEVER),
             breaker: settings.breaker,
         }
     }

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::{
+    clock::Moment,
     l2::L2Error,
     node::{Link, Node, bounded},
     protocol::{Message, Token},
@@ -19,7 +20,9 @@ pub(super) async fn run(node: Arc<Node>) {
         if !link.is_up() {
             sleep_until(next_connect).await;
             next_connect = Instant::now() + interval;
+            *link.connected_at.lock() = Moment::NEVER;
             outcome = bounded(node.settings.connect_timeout, link.store.connect()).await;
+            *link.connected_at.lock() = node.now();
         }
         let subscription = health.borrow().subscription;
         if outcome.is_ok() {

@@ -4,7 +4,13 @@ use bytes::Bytes;
 use mtc_runtime::l2::{
     Change, Command, CommandKind, L2Error, L2Store, Listener, Reply, Subscription,
 };
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 use tokio::sync::mpsc;
 
 use crate::run::Sim;
@@ -75,6 +81,8 @@ impl Server {
 pub struct Link {
     pub sim: Arc<Sim>,
     pub node: usize,
+    /// The run of the server that it is connected to.
+    pub run: AtomicU64,
 }
 
 impl Sim {
@@ -91,13 +99,15 @@ impl Sim {
 #[async_trait::async_trait]
 impl L2Store for Link {
     async fn connect(&self) -> Result<(), L2Error> {
-        self.sim.travel(self.node).await
+        self.sim.travel(self.node).await?;
+        self.run.store(self.sim.world().server.run, Relaxed);
+        Ok(())
     }
 
     /// Round trips overtake each other, and other nodes' commands fall between those of one.
     async fn execute(&self, commands: &[Command]) -> Result<Vec<Reply>, L2Error> {
         let (sim, node, commands) = (Arc::clone(&self.sim), self.node, commands.to_vec());
-        let run = sim.world().server.run;
+        let run = self.run.load(Relaxed);
         sim.world().server.count_writes(&commands, 1);
         let at_server = tokio::spawn(async move {
             let replies = async {

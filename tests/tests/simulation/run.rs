@@ -166,7 +166,11 @@ impl Sim {
     async fn start_node(self: &Arc<Self>) {
         let number = self.world().trouble.len();
         self.world().trouble.push(Trouble::default());
-        let builder = Cache::builder("sim").l2_store(Link { sim: Arc::clone(self), node: number });
+        let builder = Cache::builder("sim").l2_store(Link {
+            sim: Arc::clone(self),
+            node: number,
+            run: 0.into(),
+        });
         let builder =
             builder.runtime(tokio::runtime::Handle::current()).seed(self.number(0..u64::MAX));
         let builder = builder

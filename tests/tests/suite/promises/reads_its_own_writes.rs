@@ -95,3 +95,20 @@ async fn when_redis_goes_back_to_a_snapshot_during_the_load() {
     loaded.open();
     assert_eq!((read.await.unwrap(), rig.a.stats().l2_stores_rejected), (Some(2), 1));
 }
+
+/// The node has a new connection, to a server without the delete, and has not yet subscribed again.
+#[tokio::test]
+async fn when_an_older_write_lands_on_a_server_that_lost_the_newer_one() {
+    let rig = Rig::racing(Mode::Both).await;
+    let committed = rig.db.hold(Point::Committed);
+    let older = rig.a.spawn_save(1);
+    committed.reached().await;
+    rig.a.delete(1).await.unwrap();
+    rig.redis().run("FLUSHALL");
+    rig.redis().run("CLIENT KILL TYPE normal");
+    rig.a.touch(2).await.unwrap();
+    rig.a.replayed().await;
+    committed.open();
+    older.await.unwrap();
+    assert_eq!((rig.a.version(1).await, rig.a.cache.stats().resyncs), (None, 0));
+}
