@@ -17,4 +17,5 @@ pages! {
     guarantees: "docs/guarantees.md",
     guide: "docs/guide.md",
     outbox: "docs/outbox.md",
+    testing: "docs/testing.md",
 }
