@@ -4,7 +4,6 @@ use foldhash::HashMap;
 use std::{
     hash::Hash,
     ops::ControlFlow::{self, Break, Continue},
-    sync::Arc,
 };
 
 use super::{
@@ -74,9 +73,9 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync, R> Batch<K, V, 
         }
         let mut asked = Asked { key, position, fetched: None, known: false, value: None };
         if let Some(fetch) = &mut self.fetch {
-            let (node, state) = (Arc::clone(&fetch.node), Arc::clone(&fetch.state));
+            let (node, state) = (&fetch.node, &fetch.state);
             let slot = state.local.slot::<K, _>(&asked.key);
-            match fetch::from_l1::<K, V, _>(&node, &state, slot, &asked.key, &self.options) {
+            match fetch::from_l1::<K, V, _>(node, state, slot, &asked.key, &self.options) {
                 Some(value) => (asked.known, asked.value) = (true, value),
                 None => {
                     asked.fetched = fetch.want(asked.key.clone(), slot).then(|| fetch.len() - 1);

@@ -235,8 +235,7 @@ fn resolve(held: Vec<Outgoing>, committed: bool) -> Vec<Outgoing> {
         let (old, new) = (&earlier.intent.change, &write.intent.change);
         if !matches!(old, Change::Put(_)) || new.floor() <= old.floor() {
             let floor = old.floor().max(new.floor());
-            write.intent.only_invalidate();
-            write.intent.change = Change::Invalidate { floor };
+            (write.intent.change, write.intent.own) = (Change::Invalidate { floor }, None);
         }
         *earlier = write;
     }
