@@ -9,7 +9,7 @@ use crate::{
     context,
     executor::Executor,
     l1::{L1Factory, L1Limits, L1Store, MokaStore},
-    l2::{Access, L2Store, RedisStore},
+    l2::{Access, Directory, L2Store, RedisStore, topology::Topology},
     node::{Link, Node, RegionSpec, Regions},
     outbox::{MemoryOutbox, Outbox},
     settings::{Settings, require},
@@ -21,16 +21,24 @@ use crate::{
 pub struct Builder {
     app: String,
     settings: Settings,
-    redis_url: Option<String>,
+    redis: Option<Redis>,
     access: Access,
     key_prefix: String,
     channel: Option<String>,
     l2_store: Option<Box<dyn L2Store>>,
+    topology: Option<Box<dyn Topology>>,
     l1_store: L1Factory,
     outbox: Option<Box<dyn Outbox>>,
     codec: AnyCodec,
     regions: Vec<&'static RegionSpec>,
     runtime: Option<tokio::runtime::Handle>,
+}
+
+enum Redis {
+    Standalone(String),
+    Cluster(Vec<String>),
+    /// With the primary's name.
+    Sentinel(Vec<String>, String),
 }
 
 macro_rules! setters {
@@ -48,11 +56,12 @@ impl Builder {
         Self {
             app,
             settings: Settings::default(),
-            redis_url: None,
+            redis: None,
             access: Access::default(),
             key_prefix: "mtc".into(),
             channel: None,
             l2_store: None,
+            topology: None,
             l1_store: Box::new(|limits| Box::new(MokaStore::new(limits))),
             outbox: None,
             codec: AnyCodec::default(),
@@ -65,7 +74,12 @@ impl Builder {
         /// Uses a standalone Redis as L2: `redis://[[user]:password@]host[:port][/database]`, a bare
         /// `host:port`, or `unix:///path`; with the `tls` feature also `rediss://`. Without an L2 the
         /// cache is L1 only, for a single node.
-        redis(url: impl Into<String>) => redis_url = Some(url.into());
+        redis(url: impl Into<String>) => redis = Some(Redis::Standalone(url.into()));
+        /// Uses a Redis Cluster as L2. Any few of its servers will do, each as a URL like that of
+        /// [`redis`](Self::redis), or several in one string with commas. The first one's scheme and
+        /// login hold for all.
+        redis_cluster(servers: impl IntoIterator<Item: Into<String>>) =>
+            redis = Some(Redis::Cluster(servers.into_iter().map(Into::into).collect()));
         /// The ACL user, in place of the URL's.
         redis_username(username: impl Into<String>) => access.username = Some(username.into());
         /// The password, in place of the URL's. It needs no percent-encoding.
@@ -132,6 +146,25 @@ impl Builder {
         /// Fixes what the node draws at random, for a simulation that has to replay exactly.
         #[doc(hidden)]
         seed(seed: u64) => settings.seed = seed;
+        /// Uses simulated servers.
+        #[doc(hidden)]
+        topology(topology: impl Topology) => topology = Some(Box::new(topology));
+    }
+
+    /// Uses as L2 the primary that Sentinels know as `name`. They are given as the servers of
+    /// [`redis_cluster`](Self::redis_cluster) are, and their port is 26379 by default.
+    ///
+    /// The first URL's scheme, login and database hold for the primary too. If the primary has
+    /// another login, give that to [`redis_username`](Self::redis_username) and
+    /// [`redis_password`](Self::redis_password).
+    pub fn redis_sentinel(
+        mut self,
+        sentinels: impl IntoIterator<Item: Into<String>>,
+        name: impl Into<String>,
+    ) -> Self {
+        self.redis =
+            Some(Redis::Sentinel(sentinels.into_iter().map(Into::into).collect(), name.into()));
+        self
     }
 
     /// Trusts only these PEM certificates for a `rediss://` server, and not the system's.
@@ -190,10 +223,16 @@ impl Builder {
     ///
     /// If a setting cannot work, which includes a password or rights that Redis turns down.
     pub async fn build(mut self) -> Result<Cache, BuildError> {
-        let l2_setting = if self.redis_url.is_some() { "redis" } else { "l2_store" };
+        let l2_setting = match self.redis {
+            Some(Redis::Standalone(_)) => "redis",
+            Some(Redis::Cluster(_)) => "redis_cluster",
+            Some(Redis::Sentinel(..)) => "redis_sentinel",
+            None => "l2_store",
+        };
         let settings =
             self.check().map_err(|(name, problem)| BuildError::setting(name, problem))?;
-        let link = self.link(&settings)?;
+        let link =
+            self.link(&settings).map_err(|problem| BuildError::setting(l2_setting, problem))?;
         let regions = Regions::new(&self.app, settings.regions, link.is_some(), self.l1_store);
         for spec in self.regions {
             regions
@@ -213,7 +252,8 @@ impl Builder {
     }
 
     fn check(&self) -> Result<Settings, (&'static str, String)> {
-        let (redis, other) = (self.redis_url.is_some(), self.l2_store.is_some());
+        let (redis, other) =
+            (self.redis.is_some(), self.l2_store.is_some() || self.topology.is_some());
         let blank = |text: &str| text.trim().is_empty();
         require("builder", !blank(&self.app), "the application's name is empty")?;
         require("l2_store", !(redis && other), "cannot be combined with `redis`")?;
@@ -223,6 +263,8 @@ impl Builder {
         require("redis_certificate", redis || self.access.certificate.is_none(), "needs `redis`")?;
         require("outbox", redis || other || self.outbox.is_none(), "needs `redis` or `l2_store`")?;
         require("key_prefix", !blank(self.prefix()), "is empty")?;
+        let tagged = self.prefix().contains('{') && matches!(self.redis, Some(Redis::Cluster(_)));
+        require("key_prefix", !tagged, "cannot have a { in a Cluster, where that picks the slot")?;
         require("channel", !self.channel.as_deref().is_some_and(blank), "is empty")?;
         self.settings.clone().checked(redis || other)
     }
@@ -231,18 +273,36 @@ impl Builder {
         self.key_prefix.trim().trim_end_matches(':')
     }
 
-    fn link(&mut self, settings: &Settings) -> Result<Option<Link>, BuildError> {
-        let mut channel = format!("{}:events:{}", self.prefix(), self.app);
-        if let Some(url) = &self.redis_url {
-            let redis = RedisStore::with_access(url, &self.access)?;
-            // Messages cross database numbers, which people use to keep deployments apart.
-            if redis.database() != 0 {
-                channel = format!("{channel}:{}", redis.database());
+    fn link(&mut self, settings: &Settings) -> Result<Option<Link>, String> {
+        let (access, patience) = (&self.access, settings.connect_timeout);
+        let mut database = 0;
+        match &self.redis {
+            Some(Redis::Standalone(url)) => {
+                let store = RedisStore::with_access(url, access)?;
+                database = store.database();
+                self.l2_store = Some(Box::new(store));
             }
-            self.l2_store = Some(Box::new(redis));
+            Some(Redis::Cluster(servers)) => {
+                self.topology = Some(Box::new(Directory::cluster(servers, access, patience)?));
+            }
+            Some(Redis::Sentinel(sentinels, name)) => {
+                let directory = Directory::sentinel(sentinels, name, access, patience)?;
+                database = directory.database();
+                self.topology = Some(Box::new(directory));
+            }
+            None => {}
+        }
+        let (store, topology, prefix) = (self.l2_store.take(), self.topology.take(), self.prefix());
+        let mut channel = format!("{prefix}:events:{}", self.app);
+        // Messages cross database numbers, which people use to keep deployments apart.
+        if database != 0 {
+            channel = format!("{channel}:{database}");
         }
         let channel = self.channel.as_deref().map_or(&*channel, str::trim);
-        Ok(self.l2_store.take().map(|store| Link::new(store, self.prefix(), channel, settings)))
+        match topology {
+            Some(topology) => Link::to_topology(topology, prefix, channel).map(Some),
+            None => Ok(store.map(|store| Link::to_server(store, prefix, channel, settings))),
+        }
     }
 }
 

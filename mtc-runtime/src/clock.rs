@@ -1,7 +1,7 @@
 //! Time on one node.
 
 use std::{
-    ops::Add,
+    ops::{Add, Sub},
     sync::LazyLock,
     time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
@@ -17,6 +17,11 @@ pub(crate) struct Moment(pub u64);
 impl Moment {
     pub const NEVER: Self = Self(u64::MAX);
 
+    /// The first moment after this one, on a clock that may stand still.
+    pub fn next(self) -> Self {
+        Self(self.0.saturating_add(1))
+    }
+
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
@@ -28,6 +33,14 @@ impl Add<Duration> for Moment {
     #[inline]
     fn add(self, span: Duration) -> Self {
         Self(self.0.saturating_add(nanos(span)))
+    }
+}
+
+impl Sub<Duration> for Moment {
+    type Output = Self;
+
+    fn sub(self, span: Duration) -> Self {
+        Self(self.0.saturating_sub(nanos(span)))
     }
 }
 

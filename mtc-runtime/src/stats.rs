@@ -63,6 +63,8 @@ snapshot! {
         messages_malformed,
         /// Times that L1 was emptied because messages may have been lost.
         resyncs,
+        /// Failovers in which this node could vouch for the new primary's entries, and so kept them.
+        handovers,
         /// Times that the replayer found work.
         replay_runs,
         /// Writes that it took up.
@@ -75,7 +77,7 @@ snapshot! {
         replay_failed,
     }
     and {
-        /// Whether there is an L2 and it answered last time.
+        /// Whether there is an L2, and each of its primaries answered last time.
         l2_up: bool,
         /// Each region that has been used, by name.
         regions: BTreeMap<&'static str, RegionStats>,

@@ -6,7 +6,7 @@ use crate::{
     AsKey, Key, Region,
     call::{Plan, Write},
     node::Role,
-    protocol::Id,
+    protocol::{Id, Partitions},
 };
 
 /// A kind of tag, such as "author". Declare it as a `static`.
@@ -72,9 +72,10 @@ pub fn tag_region<K>(tag: &'static Tag<K>) -> &'static Region<K, ()> {
 }
 
 impl Label {
-    /// The tag's id, and its kind's.
-    pub(crate) fn ids(&self, app: &str) -> Option<[Id; 2]> {
-        Some([Id::tag(app, self.kind, self.key.as_ref()?), Id::tag_kind(app, self.kind)])
+    /// The tag's id, and that of its kind's part beside it.
+    pub(crate) fn ids(&self, app: &str, partitions: Partitions) -> Option<[Id; 2]> {
+        let tag = Id::tag(app, self.kind, self.key.as_ref()?);
+        Some([tag, partitions.part(Id::tag_kind(app, self.kind), tag)])
     }
 }
 

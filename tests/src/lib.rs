@@ -6,6 +6,7 @@ mod db;
 mod docs;
 mod faults;
 mod gate;
+pub mod history;
 mod mariadb;
 mod postgres;
 mod redis_server;

@@ -190,13 +190,21 @@ impl Rig {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         if self.mode != Mode::L1Only {
             let mark = format!("{:08}", NEXT.fetch_add(1, Relaxed));
-            node.cache.scope(MARKS.invalidate(&mark)).await;
             // MessagePack has text of eight bytes follow 0xa8.
             let id = entry_id("test", "mark", &[b"\xa8", mark.as_bytes()].concat());
-            until("the messages", || {
-                [&self.a, &self.b].iter().all(|node| node.faults.has_heard(&id))
-            })
-            .await;
+            let heard = || [&self.a, &self.b].iter().all(|node| node.faults.has_heard(&id));
+            // A node that is between two subscriptions misses it.
+            let sending = async {
+                loop {
+                    node.cache.scope(MARKS.invalidate(&mark)).await;
+                    tokio::time::sleep(Duration::from_secs(2)).await;
+                }
+            };
+            tokio::select! {
+                biased;
+                _ = sending => {}
+                () = until("the messages", heard) => {}
+            }
         }
     }
 

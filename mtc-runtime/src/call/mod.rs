@@ -80,7 +80,7 @@ fn tag_ids(node: &Node, state: &RegionState, known: &[Id], labels: &[Label]) -> 
     }
     let mut ids = known.to_vec();
     for label in labels {
-        ids.extend(label.ids(&node.app).or_else(|| unstorable_key(state))?);
+        ids.extend(label.ids(&node.app, node.partitions).or_else(|| unstorable_key(state))?);
     }
     ids.sort_unstable();
     ids.dedup();

@@ -158,7 +158,7 @@ impl Scope {
         outgoing::send(writes, Duration::ZERO).await;
         // The rows are spare once L2 has had the writes. If that is unsure, a replay removes them.
         for Recorded { node, outbox, rows } in
-            recorded.into_iter().filter(|rows| rows.node.pending.is_idle())
+            recorded.into_iter().filter(|rows| rows.node.pending.len() == 0)
         {
             let open = node.writes.token();
             node.executor.spawn(async move {

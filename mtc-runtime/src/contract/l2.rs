@@ -8,7 +8,7 @@ use crate::{
 };
 
 fn command(key: &str, op: Op) -> Command {
-    Command { key: format!("mtc:contract:{key}"), op, message: None }
+    Command::new(format!("mtc:contract:{key}"), op)
 }
 
 fn read(key: &str, lease: u64) -> Command {

@@ -86,7 +86,7 @@ impl Key {
                 Op::Read { lease, lease_for, generation: Token::NONE, unusable: Token::NONE };
             [self.op(random), show]
         };
-        ops.map(|op| Command { key: self.name.clone(), op, message: None })
+        ops.map(|op| Command::new(self.name.clone(), op))
     }
 
     fn op(&self, random: &mut Rng) -> Op {

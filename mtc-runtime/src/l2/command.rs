@@ -3,7 +3,11 @@
 use bytes::Bytes;
 use std::{fmt, sync::Arc};
 
-use crate::protocol::{self, Op, Record, Step};
+use super::topology::Notice;
+use crate::{
+    clock::Moment,
+    protocol::{self, Op, Record, Step, Target},
+};
 
 /// One atomic step on one key of an [`L2Store`](super::L2Store).
 #[derive(Clone)]
@@ -11,6 +15,11 @@ pub struct Command {
     pub(crate) key: String,
     pub(crate) op: Op,
     pub(crate) message: Option<(Arc<str>, Vec<u8>)>,
+    /// What it writes, if it is announced.
+    pub(crate) target: Option<Target>,
+    pub(crate) partition: usize,
+    /// Whether the server that is giving the partition up has sent it here.
+    pub(crate) asking: bool,
 }
 
 /// What a [`Command`] is for, should a store want to measure or route by it.
@@ -54,9 +63,42 @@ pub struct Reply {
     pub(crate) now: u64,
     /// Blank unless the operation asks for it.
     pub(crate) record: Record,
+    pub(crate) notice: Option<Box<Notice>>,
+    /// The latest moment at which its server is known to have been the primary.
+    pub(crate) as_of: Moment,
+}
+
+impl Reply {
+    pub(crate) fn new(granted: bool, now: u64, record: Record) -> Self {
+        Self { granted, now, record, notice: None, as_of: Moment::NEVER }
+    }
+
+    #[doc(hidden)]
+    #[must_use]
+    pub fn notice(notice: Notice) -> Self {
+        Self { notice: Some(Box::new(notice)), ..Self::new(false, 0, Record::default()) }
+    }
 }
 
 impl Command {
+    pub(crate) fn new(key: String, op: Op) -> Self {
+        Self { key, op, message: None, target: None, partition: 0, asking: false }
+    }
+
+    /// The terms whose generations a heartbeat's server is to honour.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn inherits(&self) -> &[u64] {
+        if let Op::Ping { inherits } = &self.op { inherits } else { &[] }
+    }
+
+    /// Whether it follows a [`Notice::Migrating`].
+    #[doc(hidden)]
+    #[must_use]
+    pub fn is_asking(&self) -> bool {
+        self.asking
+    }
+
     /// The key to read and change.
     #[must_use]
     pub fn key(&self) -> &str {
@@ -78,7 +120,7 @@ impl Command {
             Op::Fill { .. } => CommandKind::Fill,
             Op::Write { .. } | Op::Rotate { .. } => CommandKind::Write,
             Op::Generation { .. } => CommandKind::Generation,
-            Op::Ping => CommandKind::Heartbeat,
+            Op::Ping { .. } => CommandKind::Heartbeat,
         }
     }
 
@@ -97,7 +139,7 @@ impl Command {
             Op::Read { .. } | Op::Generation { .. } | Op::Fill { .. } => record,
             _ => Record::default(),
         };
-        (change, Reply { granted, now: now_ms, record })
+        (change, Reply::new(granted, now_ms, record))
     }
 }
 

@@ -3,12 +3,14 @@
 mod command;
 mod memory;
 mod redis;
+#[doc(hidden)]
+pub mod topology;
 
 use futures_util::future::BoxFuture;
 use std::{fmt, sync::Arc};
 
-pub(crate) use self::redis::Access;
 pub use self::redis::RedisStore;
+pub(crate) use self::redis::{Access, Directory};
 pub use command::{Change, Command, CommandKind, Reply};
 pub use memory::MemoryStore;
 

@@ -1,14 +1,11 @@
-//! The commands that a node sends, and a caller's way to send them.
+//! The commands that a node sends.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use super::{
-    Link, Node, RegionState,
-    link::{ROUND_TRIP_COMMANDS, round_trips},
-};
+use super::{Link, Node, RegionState, exchange::ROUND_TRIP_COMMANDS};
 use crate::{
     clock::millis,
-    l2::{Command, Reply},
+    l2::Command,
     protocol::{Change, Id, Message, Op, Target, Token},
 };
 
@@ -17,27 +14,47 @@ const LEAST_GENERATION_LIFE: Duration = Duration::from_hours(24);
 
 impl Link {
     pub fn on_entry(&self, id: Id, op: Op) -> Command {
-        Command { key: format!("{}:data:{id}", self.prefix), op, message: None }
+        self.command("data", id, op)
     }
 
     fn on_generation(&self, id: Id, op: Op) -> Command {
-        Command { key: format!("{}:gen:{id}", self.prefix), op, message: None }
+        self.command("gen", id, op)
+    }
+
+    fn command(&self, kind: &str, id: Id, op: Op) -> Command {
+        let partition = self.partitions.of(id);
+        let key = format!("{}:{kind}:{id}{}", self.prefix, self.key_suffixes[partition]);
+        Command { partition, ..Command::new(key, op) }
     }
 
     pub fn heartbeat_channel(&self, node: Token) -> String {
         format!("{}:{:016x}", self.channel, node.0)
     }
-
-    pub fn heartbeat(&self, node: Token, message: Message) -> Command {
-        let message = Some((self.heartbeat_channel(node).into(), message.encode()));
-        Command { key: format!("{}:heartbeat", self.prefix), op: Op::Ping, message }
-    }
 }
 
 impl Node {
-    pub fn generation_command(&self, link: &Link, region: &RegionState) -> Command {
+    /// For the server of `partition`, which is to honour the generations of the terms in `inherits`.
+    pub fn heartbeat(
+        &self,
+        link: &Link,
+        partition: usize,
+        message: Message,
+        inherits: Vec<u64>,
+    ) -> Command {
+        let id = link.partitions.nth_part(Id::application(&self.app), partition);
+        let message = Some((link.heartbeat_channel(self.id).into(), message.encode()));
+        Command { message, ..link.command("heartbeat", id, Op::Ping { inherits }) }
+    }
+
+    pub fn generation_command(
+        &self,
+        link: &Link,
+        region: &RegionState,
+        partition: usize,
+    ) -> Command {
         let keep_for = millis(region.settings.ttl.max(LEAST_GENERATION_LIFE));
-        link.on_generation(region.id, Op::Generation { fresh: self.token(), keep_for })
+        let part = link.partitions.nth_part(region.id, partition);
+        link.on_generation(part, Op::Generation { fresh: self.token(), keep_for })
     }
 
     /// Asks for the generation of a tag, which is to outlast an entry that has `ttl` to live.
@@ -48,23 +65,29 @@ impl Node {
         )
     }
 
-    pub fn any_tag_command(&self, link: &Link) -> Command {
-        self.tag_command(link, Id::any_tag(&self.app), LEAST_GENERATION_LIFE)
+    /// Names the generation that is replaced along with that of any tag in the partition.
+    pub fn any_tag(&self, partition: usize) -> Id {
+        self.partitions.nth_part(Id::application(&self.app), partition)
     }
 
-    /// Ends with one command for each write.
+    pub fn any_tag_command(&self, link: &Link, partition: usize) -> Command {
+        self.tag_command(link, self.any_tag(partition), LEAST_GENERATION_LIFE)
+    }
+
+    /// Ends with one command for each write, whose target is within one partition.
     ///
-    /// A load learns some tags only from its value. The generation that all tags share is replaced
-    /// ahead of theirs, so that a load which finds it unchanged knows that it has missed no write.
+    /// A load learns some tags only from its value. The generation that a partition's tags share is
+    /// replaced ahead of theirs, so that a load which finds it unchanged knows that it has missed no write.
     pub fn write_commands(&self, link: &Link, writes: Vec<(Target, Change)>) -> Vec<Command> {
-        let any_tag = writes.iter().any(|(target, _)| matches!(target, Target::Tag { .. }));
-        let any_tag = any_tag.then(|| {
+        let tags = writes.iter().filter(|(target, _)| matches!(target, Target::Tag { .. }));
+        let tagged: BTreeSet<_> = tags.map(|(tag, _)| link.partitions.of(tag.id())).collect();
+        let any_tag = tagged.into_iter().map(|partition| {
             let (fresh, keep_for) = (self.token(), millis(LEAST_GENERATION_LIFE));
-            link.on_generation(Id::any_tag(&self.app), Op::Rotate { fresh, keep_for, settle: 0 })
+            link.on_generation(self.any_tag(partition), Op::Rotate { fresh, keep_for, settle: 0 })
         });
         let writes =
             writes.into_iter().map(|(target, change)| self.write_command(link, target, change));
-        any_tag.into_iter().chain(writes).collect()
+        any_tag.chain(writes).collect()
     }
 
     /// Every write is announced, also one that will lose: a load may have stored its version first,
@@ -82,48 +105,38 @@ impl Node {
                 let fence_for = millis(settings.tombstone_ttl);
                 (link.on_entry(key, Op::Write { change, fence_for, settle }), Token::NONE)
             }
-            Target::Region(_) => rotate(settings.ttl.max(LEAST_GENERATION_LIFE)),
+            Target::Region { .. } => rotate(settings.ttl.max(LEAST_GENERATION_LIFE)),
             Target::Tag { .. } => rotate(settings.ttl),
         };
         let message = Message::Written { sender: self.id, target, generation };
-        Command { message: Some((Arc::clone(&link.channel), message.encode())), ..command }
-    }
-
-    /// One round trip for a caller on any thread, taken from the time that its call has left.
-    pub async fn ask(
-        self: &Arc<Self>,
-        commands: Vec<Command>,
-        budget: &mut Duration,
-    ) -> Option<Vec<Reply>> {
-        self.link.as_ref().filter(|link| link.admits() && self.executor.can_be_awaited())?;
-        let (node, limit) = (Arc::clone(self), *budget);
-        let round_trips = u32::try_from(round_trips(&commands).count()).ok()?.max(1);
-        let exchange = self.executor.spawn(async move {
-            let began = node.now();
-            let replies = node.link.as_ref()?.exchange(&commands, limit).await;
-            Some((replies, node.now().since(began)))
-        });
-        let (replies, took) = exchange.await.ok()???;
-        *budget = limit.saturating_sub(took / round_trips);
-        replies
+        let message = Some((Arc::clone(&link.channel), message.encode()));
+        Command { message, target: Some(target), ..command }
     }
 
     /// Extends leases, or with a zero span releases them. Nobody waits for it.
     pub fn renew(self: &Arc<Self>, leases: impl IntoIterator<Item = (Id, Token)>, span: Duration) {
-        let (leases, node): (Vec<_>, _) = (leases.into_iter().collect(), Arc::clone(self));
+        let leases: Vec<_> = leases.into_iter().collect();
         if leases.is_empty() {
             return;
         }
+        let node = Arc::clone(self);
         self.executor.spawn(async move {
             let link = node.link.as_ref()?;
             let renewal =
                 |&(id, lease)| link.on_entry(id, Op::Renew { lease, lease_for: millis(span) });
             let commands: Vec<_> = leases.iter().map(renewal).collect();
-            if link.exchange(&commands, node.settings.l2_timeout).await.is_none() && span.is_zero()
-            {
-                let mut unreleased = link.unreleased.lock();
-                let room = ROUND_TRIP_COMMANDS.saturating_sub(unreleased.len());
-                unreleased.extend(leases.into_iter().take(room));
+            let replies =
+                node.exchange(link, &commands, node.now(), node.settings.l2_timeout).await;
+            let routes = link.routes.load();
+            for (lease, reply) in leases.into_iter().zip(replies) {
+                if let (None, Duration::ZERO, Some(server)) =
+                    (reply, span, routes.owner(link.partitions.of(lease.0)))
+                {
+                    let mut unreleased = server.unreleased.lock();
+                    if unreleased.len() < ROUND_TRIP_COMMANDS {
+                        unreleased.push(lease);
+                    }
+                }
             }
             Some(())
         });

@@ -4,13 +4,13 @@ use std::{sync::Arc, time::Duration};
 use tokio::task::JoinHandle;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::{Link, Node, RegionState, pending::Hold, regions::Generation};
+use super::{Link, Node, RegionState, Server, pending::Hold, regions::Generation};
 use crate::{
     clock::Moment,
     l1::Held,
     l2::Command,
     outbox,
-    protocol::{Change, Op, Target, Token},
+    protocol::{Change, Id, Op, Partitions, Target, Token},
 };
 
 /// A generation that has not been confirmed for this long is asked for along with a write.
@@ -24,12 +24,21 @@ pub(crate) struct Intent {
     /// What this node's L1 is to hold if the write wins, and in which slot.
     pub own: Option<(u64, Held)>,
     /// Keeps shutdown waiting.
-    pub _open: TaskTrackerToken,
+    pub open: TaskTrackerToken,
 }
 
 impl Intent {
     pub fn invalidation(region: Arc<RegionState>, target: Target, open: TaskTrackerToken) -> Self {
-        Self { region, target, change: Change::Invalidate { floor: None }, own: None, _open: open }
+        Self { region, target, change: Change::Invalidate { floor: None }, own: None, open }
+    }
+
+    /// Itself, or if it is for a whole region or kind of tag, one for each partition.
+    fn split(self, partitions: Partitions) -> Vec<Self> {
+        if self.target != self.target.whole() {
+            return vec![self];
+        }
+        let part = |part| Self::invalidation(Arc::clone(&self.region), part, self.open.clone());
+        partitions.split(self.target).map(part).collect()
     }
 
     /// Drops the answer, and with it the version, which may have been rolled back.
@@ -49,7 +58,14 @@ impl Node {
             self.submit_unawaited(intents);
             return None;
         }
-        self.submit_holding(intents, budget, Vec::new())
+        self.submit_holding(self.split(intents), budget, Vec::new())
+    }
+
+    fn split(&self, intents: Vec<Intent>) -> Vec<Intent> {
+        if self.partitions.count() == 1 {
+            return intents;
+        }
+        intents.into_iter().flat_map(|intent| intent.split(self.partitions)).collect()
     }
 
     fn submit_holding(
@@ -75,12 +91,13 @@ impl Node {
 
     /// For a caller that cannot wait. This node's reads see the writes from now on all the same.
     pub fn submit_unawaited(self: &Arc<Self>, intents: Vec<Intent>) {
+        let intents = self.split(intents);
         let holds = if self.link.is_some() { self.withhold(&intents) } else { Vec::new() };
         self.submit_holding(intents, self.settings.l2_timeout, holds);
     }
 
     /// Each target is pending before it is forgotten, so no read refills L1 from L2 in between.
-    fn withhold(&self, intents: &[Intent]) -> Vec<Hold> {
+    pub(super) fn withhold(&self, intents: &[Intent]) -> Vec<Hold> {
         let holds = intents.iter().map(|intent| self.pending.hold(intent.target)).collect();
         for intent in intents {
             self.forget(intent.target);
@@ -111,7 +128,7 @@ impl Node {
         }
     }
 
-    async fn deliver(&self, link: &Link, mut intents: Vec<Intent>, budget: Duration) {
+    pub(super) async fn deliver(&self, link: &Link, mut intents: Vec<Intent>, budget: Duration) {
         // Floors have lapsed by now, so the row may have been deleted and begun again at a lower version.
         let overdue =
             |(_, own): &mut (u64, Held)| own.claim.began + self.settings.settle <= self.now();
@@ -124,33 +141,45 @@ impl Node {
         let mut commands = self.write_commands(link, writes.collect());
         let first = commands.len() - intents.len();
         let check = self.generation_to_check(&intents);
-        commands.extend(check.iter().map(|(region, _)| self.generation_command(link, region)));
-        let Some(replies) = link.exchange(&commands, budget).await else {
-            return self.defer(intents).await;
-        };
-        if let (Some((region, era)), Some(reply)) = (check, replies.last()) {
-            region.learn(reply, era, self.now());
+        commands.extend(
+            check
+                .iter()
+                .map(|(region, partition, _)| self.generation_command(link, region, *partition)),
+        );
+        let replies = self.exchange(link, &commands, self.now(), budget).await;
+        if let (Some((region, partition, era)), Some(Some(reply))) = (check, replies.last()) {
+            region.learn(partition, reply, era, self.now());
         }
-        let connected_at = *link.connected_at.lock();
+        let mut unreached = Vec::new();
         for (mut intent, (command, reply)) in
             intents.into_iter().zip(commands.iter().zip(replies).skip(first))
         {
+            let Some(reply) = reply else {
+                unreached.push(intent);
+                continue;
+            };
             // Another server may have taken over since the write began, and lost what it should lose to.
             // The generation makes that harmless in L2, but says nothing of L1.
-            intent.own.take_if(|(_, own)| own.claim.began < connected_at);
+            intent.own.take_if(|(_, own)| {
+                let settled =
+                    |server: &Server| server.health.borrow().connected_at <= own.claim.began;
+                !link.owner_of(intent.target.id(), settled)
+            });
             self.conclude(intent, command, reply.granted);
         }
+        self.defer(unreached).await;
     }
 
-    /// Redis may have lost the generation, and a node that only writes would never find out.
-    fn generation_to_check(&self, intents: &[Intent]) -> Option<(Arc<RegionState>, u64)> {
+    /// Redis may have lost a generation, and a node that only writes would never find out. Gives its
+    /// region and partition, and the present era.
+    fn generation_to_check(&self, intents: &[Intent]) -> Option<(Arc<RegionState>, usize, u64)> {
         let old = |known: Generation| known.heard_at + GENERATION_CHECK < self.now();
         let storing =
             intents.iter().filter(|intent| !matches!(intent.change, Change::Invalidate { .. }));
-        let region = storing
-            .map(|intent| &intent.region)
-            .find(|region| region.generation().is_some_and(old))?;
-        Some((Arc::clone(region), region.local.era()))
+        let (region, partition) = storing
+            .map(|intent| (&intent.region, self.partitions.of(intent.target.id())))
+            .find(|(region, partition)| region.generation(*partition).is_some_and(old))?;
+        Some((Arc::clone(region), partition, region.local.era()))
     }
 
     /// L2 has had the write. This node's L1 keeps what L2 accepted, and otherwise drops its copy.
@@ -159,25 +188,28 @@ impl Node {
         let counters = &region.counters;
         if granted { &counters.l2_writes_accepted } else { &counters.l2_writes_rejected }.bump();
         let own = own.filter(|_| {
-            granted && ![target.id(), region.id].iter().any(|id| self.pending.covers(*id))
+            granted
+                && ![target.id(), self.partitions.around(target).id()]
+                    .iter()
+                    .any(|id| self.pending.covers(*id))
         });
         match (target, own, &command.op) {
             (Target::Key { key, .. }, Some((slot, held)), _) => {
                 region.count_fill(region.local.replace(key, slot, held));
             }
-            (Target::Region(_), _, Op::Rotate { fresh, .. }) => self.cleared(&region, *fresh),
+            (Target::Region { part, .. }, _, Op::Rotate { fresh, .. }) => {
+                self.cleared(&region, part, *fresh);
+            }
             _ => self.forget(target),
         }
     }
 
     /// Hears of a clear that has just reached L2.
-    pub fn cleared(&self, region: &RegionState, token: Token) {
+    pub fn cleared(&self, region: &RegionState, part: Id, token: Token) {
         let now = self.now();
-        region.begin_era(Some(Generation {
-            token,
-            heard_at: now,
-            settles_at: now + self.settings.settle,
-        }));
+        let generation =
+            Generation { token, heard_at: now, settles_at: now + self.settings.settle };
+        region.begin_era(Some((self.partitions.of(part), generation)));
     }
 
     async fn defer(&self, intents: Vec<Intent>) {

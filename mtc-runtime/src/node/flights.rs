@@ -112,7 +112,7 @@ impl Node {
         Boarding::Lead(Lead { node: Arc::clone(self), number, crew })
     }
 
-    fn release_leases(self: &Arc<Self>, flights: &[Arc<Flight>]) {
+    pub fn release_leases(self: &Arc<Self>, flights: &[Arc<Flight>]) {
         let leases =
             flights.iter().filter_map(|flight| Some((flight.id, flight.lease.lock().take()?)));
         self.renew(leases, Duration::ZERO);

@@ -1,143 +1,157 @@
-//! The way to L2, and the breaker on it.
+//! The way to L2: which server has which partition, and how recently that was known.
 
-use futures_util::FutureExt;
-use parking_lot::Mutex;
-use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
-use tokio::sync::watch;
+use arc_swap::ArcSwap;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::SeqCst},
+};
+use tokio::sync::{Notify, watch};
 
+use super::Server;
 use crate::{
     clock::Moment,
-    l2::{Command, L2Error, L2Store, Reply},
-    protocol::{Id, Token},
+    l2::{L2Error, L2Store, topology::Topology},
+    protocol::{Id, Partitions},
     settings::Settings,
 };
 
-/// Redis runs this many scripts in a small part of the default timeout.
-pub(super) const ROUND_TRIP_COMMANDS: usize = 2_500;
-/// And takes in this many bytes.
-const ROUND_TRIP_BYTES: usize = 4 << 20;
-
-/// Cuts commands into round trips.
-pub(super) fn round_trips(mut commands: &[Command]) -> impl Iterator<Item = &[Command]> {
-    std::iter::from_fn(move || {
-        let mut bytes = 0;
-        let fitting = commands.iter().take(ROUND_TRIP_COMMANDS).take_while(|command| {
-            let earlier = bytes;
-            bytes += command.op.body_len();
-            earlier < ROUND_TRIP_BYTES
-        });
-        commands.split_off(..fitting.count()).filter(|round_trip| !round_trip.is_empty())
-    })
-}
-
 pub(crate) struct Link {
-    pub store: Box<dyn L2Store>,
     pub prefix: String,
     pub channel: Arc<str>,
-    pub health: watch::Sender<Health>,
-    /// Leases that L2 may have granted and could not be told to end. Releasing them when it is back
-    /// spares other nodes the wait for them to lapse.
-    pub unreleased: Mutex<Vec<(Id, Token)>>,
-    /// When the present connection was made; `NEVER` while one is being made.
-    pub connected_at: Mutex<Moment>,
-    breaker: bool,
+    /// `None` if there is one server, for good.
+    pub topology: Option<Box<dyn Topology>>,
+    pub partitions: Partitions,
+    pub key_suffixes: Vec<String>,
+    pub routes: ArcSwap<Routes>,
+    pub located: watch::Sender<Located>,
+    pub locate_now: Notify,
+    /// For each partition, the first moment at which a call can know of its latest move.
+    moved_by: Box<[AtomicU64]>,
 }
 
 #[derive(Default)]
-pub(crate) struct Health {
-    /// Set by a heartbeat that L2 took, and cleared by any failure.
-    pub up: bool,
-    /// The present subscription, if there is one.
-    pub subscription: Option<Token>,
-    /// Whether any heartbeat has come back.
-    pub heard: bool,
-    /// The latest failure, of either connection.
+pub(crate) struct Routes {
+    pub servers: Vec<Arc<Server>>,
+    /// By partition.
+    pub owners: Vec<Option<Arc<Server>>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Located {
+    /// The routes were right at this moment or later.
+    pub at: Option<Moment>,
+    /// Why the last attempt failed, if it did.
     pub failure: Option<L2Error>,
 }
 
-impl Link {
-    pub fn new(store: Box<dyn L2Store>, prefix: &str, channel: &str, settings: &Settings) -> Self {
-        Self {
-            store,
-            prefix: prefix.to_owned(),
-            channel: channel.into(),
-            health: watch::Sender::default(),
-            unreleased: Mutex::default(),
-            connected_at: Mutex::new(Moment::NEVER),
-            breaker: settings.breaker,
-        }
+impl Routes {
+    pub fn owner(&self, partition: usize) -> Option<&Arc<Server>> {
+        self.owners.get(partition)?.as_ref()
     }
 
-    pub fn is_up(&self) -> bool {
-        self.health.borrow().up
+    pub fn named(&self, address: &str) -> Option<&Arc<Server>> {
+        self.servers.iter().find(|server| server.address == address)
     }
 
-    /// Whether a call should try L2.
-    pub fn admits(&self) -> bool {
-        !self.breaker || self.is_up()
-    }
-
-    /// One round trip, or for very many commands several with a `limit` each, unless the breaker is
-    /// open. Runs on the executor.
-    pub async fn exchange(&self, commands: &[Command], limit: Duration) -> Option<Vec<Reply>> {
-        if !self.admits() {
-            return None;
-        }
-        let mut replies = Vec::with_capacity(commands.len());
-        for chunk in round_trips(commands) {
-            replies.extend(
-                self.send(chunk, limit).await.inspect_err(|error| self.failed(error)).ok()?,
-            );
-        }
-        Some(replies)
-    }
-
-    /// One round trip, whatever the breaker says. Runs on the executor.
-    pub async fn send(&self, commands: &[Command], limit: Duration) -> Result<Vec<Reply>, L2Error> {
-        let replies = bounded(limit, self.store.execute(commands)).await?;
-        let complete = replies.len() == commands.len();
-        complete.then_some(replies).ok_or_else(|| L2Error::unavailable("wrong number of replies"))
-    }
-
-    /// Opens the breaker, and logs each cause once in a row. A full store stays in use: it still
-    /// answers reads, and says no at once.
-    pub fn failed(&self, error: &L2Error) {
-        let full = matches!(error, L2Error::Full(_));
-        let mut news = false;
-        self.health.send_if_modified(|health| {
-            let went_down = health.up && !full;
-            let kind = std::mem::discriminant;
-            news = went_down || health.failure.as_ref().map(kind) != Some(kind(error));
-            health.up &= full;
-            health.failure = Some(error.clone());
-            news
-        });
-        if news && full {
-            tracing::warn!("L2 is full, so misses go to the database: {error}");
-        } else if news {
-            tracing::warn!("L2 is down; reads go to the database and writes wait: {error}");
-        }
-    }
-
-    /// Closes the breaker, and tells whether it was open.
-    pub fn recovered(&self) -> bool {
-        let was_down =
-            self.health.send_if_modified(|health| !std::mem::replace(&mut health.up, true));
-        if was_down {
-            tracing::info!("L2 is up");
-        }
-        was_down
+    pub fn partitions_of<'a>(
+        &'a self,
+        server: &'a Arc<Server>,
+    ) -> impl Iterator<Item = usize> + 'a {
+        let owns =
+            |partition: &usize| self.owner(*partition).is_some_and(|o| Arc::ptr_eq(o, server));
+        (0..self.owners.len()).filter(owns)
     }
 }
 
-/// Gives a store's future a time limit, and keeps a panic in it from losing the write that waits.
-pub(crate) async fn bounded<T>(
-    limit: Duration,
-    future: impl Future<Output = Result<T, L2Error>>,
-) -> Result<T, L2Error> {
-    match tokio::time::timeout(limit, AssertUnwindSafe(future).catch_unwind()).await {
-        Ok(Ok(outcome)) => outcome,
-        Ok(Err(_)) => Err(L2Error::unavailable("the store panicked")),
-        Err(_) => Err(L2Error::unavailable(format_args!("no answer within {limit:.0?}"))),
+impl Link {
+    pub fn to_server(
+        store: Box<dyn L2Store>,
+        prefix: &str,
+        channel: &str,
+        settings: &Settings,
+    ) -> Self {
+        let server = Arc::new(Server::new(String::new(), store, settings));
+        let link = Self::new(None, Partitions::ONE, vec![String::new()], prefix, channel);
+        let routes = Routes { servers: vec![Arc::clone(&server)], owners: vec![Some(server)] };
+        link.routes.store(Arc::new(routes));
+        link.located.send_modify(|located| located.at = Some(Moment::NEVER));
+        link
+    }
+
+    pub fn to_topology(
+        topology: Box<dyn Topology>,
+        prefix: &str,
+        channel: &str,
+    ) -> Result<Self, String> {
+        let suffixes = topology.key_suffixes();
+        let partitions = Partitions::new(suffixes.len()).ok_or("needs from 1 to 256 partitions")?;
+        Ok(Self::new(Some(topology), partitions, suffixes, prefix, channel))
+    }
+
+    fn new(
+        topology: Option<Box<dyn Topology>>,
+        partitions: Partitions,
+        key_suffixes: Vec<String>,
+        prefix: &str,
+        channel: &str,
+    ) -> Self {
+        Self {
+            prefix: prefix.to_owned(),
+            channel: channel.into(),
+            topology,
+            partitions,
+            moved_by: key_suffixes.iter().map(|_| AtomicU64::new(0)).collect(),
+            key_suffixes,
+            routes: ArcSwap::default(),
+            located: watch::Sender::default(),
+            locate_now: Notify::new(),
+        }
+    }
+
+    /// Whether every partition has a server that is up.
+    pub fn is_up(&self) -> bool {
+        let routes = self.routes.load();
+        let up = |partition| routes.owner(partition).is_some_and(|server| server.is_up());
+        self.located.borrow().failure.is_none() && (0..self.partitions.count()).all(up)
+    }
+
+    /// Whether the server of `id` passes a test.
+    pub fn owner_of(&self, id: Id, test: impl FnOnce(&Server) -> bool) -> bool {
+        self.routes.load().owner(self.partitions.of(id)).is_some_and(|server| test(server))
+    }
+
+    /// The latest moment at which the server is known to have been a primary.
+    pub fn primary_as_of(&self, server: &Server) -> Option<Moment> {
+        let located = self.located.borrow().at;
+        located.min(server.health.borrow().confirmed_at)
+    }
+
+    /// [`primary_as_of`](Self::primary_as_of), on any connection.
+    pub fn last_known_primary(&self, server: &Server) -> Moment {
+        let located = self.located.borrow().at;
+        let confirmed = server.standings.lock().entries().next_back().map(|standing| standing.0);
+        located.min(confirmed).unwrap_or_default()
+    }
+
+    /// Every write that had reached L2 by this moment has been heard of. The oldest proof counts.
+    pub fn heard_as_of(&self) -> Option<Moment> {
+        // In this order, the routes are no older than the moment.
+        let located = self.located.borrow().at;
+        let proof = |server: &Arc<Server>| {
+            let health = server.health.borrow();
+            health.heard_at.min(health.confirmed_at)
+        };
+        located.min(self.routes.load().servers.iter().map(proof).min()?)
+    }
+
+    /// No reply for these partitions counts if its call began before `moment`.
+    pub fn note_move(&self, partitions: &[usize], moment: Moment) {
+        for partition in partitions {
+            self.moved_by[*partition].store(moment.0, SeqCst);
+        }
+    }
+
+    pub fn moved_since(&self, partition: usize, moment: Moment) -> bool {
+        self.moved_by[partition].load(SeqCst) > moment.0
     }
 }

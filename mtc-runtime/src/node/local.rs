@@ -148,7 +148,7 @@ impl Arbiter<'_> {
     pub fn written(&mut self, target: Target, unsettled_until: Moment) {
         match target {
             Target::Key { key, .. } => self.unsettled_until[stripe(key)] = unsettled_until,
-            Target::Region(_) => self.unsettled_until.fill(unsettled_until),
+            Target::Region { .. } => self.unsettled_until.fill(unsettled_until),
             Target::Tag { .. } => {}
         }
     }

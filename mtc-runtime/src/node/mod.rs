@@ -6,12 +6,16 @@
 mod commands;
 mod delivery;
 mod doubts;
+mod exchange;
 mod flights;
+mod journal;
 mod link;
 mod local;
+mod moves;
 mod pending;
 mod pulse;
 mod regions;
+mod server;
 mod tags;
 
 use std::{
@@ -26,11 +30,14 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub(crate) use delivery::Intent;
+pub(crate) use exchange::{Replies, round_trips};
 pub(crate) use flights::{Boarding, Flight, Lead, Outcome};
-pub(crate) use link::{Link, bounded};
+pub(crate) use link::{Link, Routes};
 pub(crate) use local::Local;
+pub(crate) use moves::Loss;
 pub(crate) use pulse::Pulse;
-pub(crate) use regions::{Bound, RegionSpec, RegionState, Regions, Role};
+pub(crate) use regions::{Bound, Generations, RegionSpec, RegionState, Regions, Role};
+pub(crate) use server::{Server, bounded};
 pub(crate) use tags::stripes;
 
 use crate::{
@@ -40,7 +47,7 @@ use crate::{
     executor::Executor,
     l1::Claim,
     outbox::Outbox,
-    protocol::{Target, Token},
+    protocol::{Partitions, Target, Token},
     settings::Settings,
     stats::NodeCounters,
 };
@@ -53,6 +60,7 @@ pub(crate) struct Node {
     pub executor: Executor,
     pub codec: AnyCodec,
     pub link: Option<Link>,
+    pub partitions: Partitions,
     pub outbox: Box<dyn Outbox>,
     pub regions: Regions,
     pub tags: tags::TagWrites,
@@ -80,12 +88,14 @@ impl Node {
         outbox: Box<dyn Outbox>,
         regions: Regions,
     ) -> Self {
+        let partitions = link.as_ref().map_or(Partitions::ONE, |link| link.partitions);
         Self {
             app,
+            partitions,
             id: draw(settings.seed, 0),
             tags: tags::TagWrites::default(),
             flights: flights::Flights::default(),
-            pending: pending::Pending::new(settings.outbox_capacity),
+            pending: pending::Pending::new(settings.outbox_capacity, partitions),
             doubts: doubts::Doubts::new(settings.outbox_capacity),
             counters: NodeCounters::default(),
             writes: TaskTracker::new(),
@@ -131,14 +141,27 @@ impl Node {
     #[inline]
     pub fn trusts(&self, region: &RegionState, claim: &Claim, now: Moment) -> bool {
         // Trust is read first: the messages that it vouches for have then revoked their claims.
-        let heard = now.0 < self.trusted_until.load(Acquire);
-        (heard || now < claim.began + self.settings.max_staleness) && region.local.stands(claim)
+        self.is_recent(claim, now) && region.local.stands(claim)
     }
 
-    /// A heartbeat has come back, and so has every message that was published before it.
-    pub fn heard_heartbeat(&self, sent_at: Moment) {
-        let until = sent_at.min(self.now()) + self.settings.max_staleness;
-        self.trusted_until.fetch_max(until.0, Release);
+    /// Whether every write that a read which starts `now` has to see is either heard of or in the answer.
+    #[inline]
+    pub fn is_recent(&self, claim: &Claim, now: Moment) -> bool {
+        now.0 < self.trusted_until.load(Acquire) || now < claim.began + self.settings.max_staleness
+    }
+
+    pub fn renew_trust(&self, link: &Link) {
+        if let Some(heard) = link.heard_as_of() {
+            let until = heard.min(self.now()) + self.settings.max_staleness;
+            self.trusted_until.fetch_max(until.0, Release);
+        }
+    }
+
+    /// Messages may have been lost, so everything in L1 and in flight is void.
+    pub fn resync(&self) {
+        for region in self.regions.all() {
+            region.begin_era(None);
+        }
     }
 
     /// Voids what this node holds of `target`, in L1 and in flight.

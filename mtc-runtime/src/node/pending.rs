@@ -4,9 +4,11 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use std::{collections::BTreeMap, sync::Arc};
 
-use crate::protocol::{Id, Target};
+use crate::protocol::{Id, Partitions, Target};
 
+/// Each of its targets is within one partition.
 pub(crate) struct Pending {
+    partitions: Partitions,
     capacity: usize,
     marks: Arc<Mutex<Marks>>,
 }
@@ -14,10 +16,11 @@ pub(crate) struct Pending {
 #[derive(Default)]
 struct Marks {
     /// On their way to L2 or to the outbox, with how many of each.
-    held: HashMap<Id, usize>,
+    held: HashMap<Id, (usize, Target)>,
     /// In the outbox, with the number of the latest save.
     saved: HashMap<Id, (u64, Target)>,
-    /// Whole regions and kinds of tag, with writes that the outbox did not take, with the number of the latest.
+    /// Parts of regions and of kinds of tag that have writes which the outbox did not take, with the
+    /// number of the latest.
     overflowed: BTreeMap<Id, (u64, Target)>,
     last: u64,
 }
@@ -28,18 +31,18 @@ pub(crate) struct Hold {
 }
 
 impl Pending {
-    pub fn new(capacity: usize) -> Self {
-        Self { capacity, marks: Arc::default() }
+    pub fn new(capacity: usize, partitions: Partitions) -> Self {
+        Self { partitions, capacity, marks: Arc::default() }
     }
 
-    /// `id` is a key's, a region's or a tag's. An entry depends on all three.
+    /// `id` is a key's, a tag's or that of a region's part. An entry depends on all three.
     pub fn covers(&self, id: Id) -> bool {
         let Marks { held, saved, overflowed, .. } = &*self.marks.lock();
         held.contains_key(&id) || saved.contains_key(&id) || overflowed.contains_key(&id)
     }
 
     pub fn hold(&self, target: Target) -> Hold {
-        *self.marks.lock().held.entry(target.id()).or_default() += 1;
+        self.marks.lock().held.entry(target.id()).or_insert((0, target)).0 += 1;
         Hold { marks: Arc::clone(&self.marks), id: target.id() }
     }
 
@@ -52,7 +55,8 @@ impl Pending {
         if fits {
             marks.saved.insert(target.id(), (marks.last, target));
         } else {
-            marks.overflowed.insert(target.region(), (marks.last, target.whole()));
+            let part = self.partitions.around(target);
+            marks.overflowed.insert(part.id(), (marks.last, part));
         }
         fits
     }
@@ -63,33 +67,29 @@ impl Pending {
         (marks.last, marks.overflowed.values().map(|mark| mark.1).collect())
     }
 
-    /// The regions that were owed up to that number have been cleared.
-    pub fn settle_overflowed(&self, up_to: u64) {
-        self.marks.lock().overflowed.retain(|_, mark| mark.0 > up_to);
+    /// The regions that were owed up to that number have been cleared, wherever they were `reached`.
+    pub fn settle_overflowed(&self, up_to: u64, reached: impl Fn(Id) -> bool) {
+        self.marks.lock().overflowed.retain(|id, mark| mark.0 > up_to || !reached(*id));
     }
 
-    /// The saves up to that number have been replayed.
-    pub fn settle_saved(&self, up_to: u64) {
-        self.marks.lock().saved.retain(|_, mark| mark.0 > up_to);
+    /// The saves up to that number have been replayed, wherever they were `reached`.
+    pub fn settle_saved(&self, up_to: u64, reached: impl Fn(Id) -> bool) {
+        self.marks.lock().saved.retain(|id, mark| mark.0 > up_to || !reached(*id));
     }
 
-    /// Whether every write that this node has finished sending has reached L2.
-    pub fn is_idle(&self) -> bool {
-        let Marks { held, saved, overflowed, .. } = &*self.marks.lock();
-        held.is_empty() && saved.is_empty() && overflowed.is_empty()
-    }
-
+    /// How many writes this node has finished sending that have not reached L2.
     pub fn len(&self) -> usize {
-        let marks = self.marks.lock();
-        marks.saved.len() + marks.overflowed.len()
+        let Marks { held, saved, overflowed, .. } = &*self.marks.lock();
+        held.len() + saved.len() + overflowed.len()
     }
 
     pub fn depths(&self) -> HashMap<Id, u64> {
         let marks = self.marks.lock();
-        let regions = marks.saved.values().map(|mark| mark.1.region());
         let mut depths = HashMap::default();
-        for region in regions.chain(marks.overflowed.keys().copied()) {
-            *depths.entry(region).or_default() += 1;
+        let unsaved = marks.held.iter().filter(|(id, _)| !marks.saved.contains_key(id));
+        let owed = marks.saved.values().chain(marks.overflowed.values()).map(|mark| mark.1);
+        for target in owed.chain(unsaved.map(|(_, hold)| hold.1)) {
+            *depths.entry(target.region()).or_default() += 1;
         }
         depths
     }
@@ -99,7 +99,7 @@ impl Drop for Hold {
     fn drop(&mut self) {
         let held = &mut self.marks.lock().held;
         match held.get_mut(&self.id) {
-            Some(count) if *count > 1 => *count -= 1,
+            Some((count, _)) if *count > 1 => *count -= 1,
             _ => drop(held.remove(&self.id)),
         }
     }

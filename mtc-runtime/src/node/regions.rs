@@ -149,7 +149,7 @@ impl Regions {
             local: Local::new(store),
             counters: RegionCounters::default(),
             load_nanos: Counter::default(),
-            generation: Mutex::new(None),
+            generations: Mutex::default(),
         })
     }
 
@@ -170,10 +170,13 @@ pub(crate) struct RegionState {
     pub local: Local,
     pub counters: RegionCounters,
     pub load_nanos: Counter,
-    generation: Mutex<Option<Generation>>,
+    generations: Mutex<Generations>,
 }
 
-/// The region's generation in L2 when this node last heard. An outdated one is safe to stamp an
+/// By partition. A copy is cheap, and stays as it was.
+pub(crate) type Generations = Arc<HashMap<usize, Generation>>;
+
+/// The generation of a region's part in L2 when this node last heard. An outdated one is safe to stamp an
 /// answer with: it makes the answer a miss.
 #[derive(Clone, Copy)]
 pub(crate) struct Generation {
@@ -184,30 +187,38 @@ pub(crate) struct Generation {
 }
 
 impl RegionState {
-    pub fn generation(&self) -> Option<Generation> {
-        *self.generation.lock()
+    pub fn generations(&self) -> Generations {
+        Arc::clone(&self.generations.lock())
+    }
+
+    pub fn generation(&self, partition: usize) -> Option<Generation> {
+        self.generations.lock().get(&partition).copied()
     }
 
     /// Takes the generation from a reply to a request that was made in `era`.
-    pub fn learn(&self, reply: &Reply, era: u64, now: Moment) -> Generation {
+    pub fn learn(&self, partition: usize, reply: &Reply, era: u64, now: Moment) -> Generation {
         let unsettled = Duration::from_millis(reply.record.settles_at.saturating_sub(reply.now));
         let heard = Generation {
             token: reply.record.generation,
             heard_at: now,
             settles_at: now + unsettled,
         };
-        let mut known = self.generation.lock();
+        let mut known = self.generations.lock();
         if era == self.local.era() {
-            *known = Some(heard);
+            Arc::make_mut(&mut known).insert(partition, heard);
         }
         heard
     }
 
-    /// Voids the whole region on this node. Whoever sees the new era sees the new generation.
-    pub fn begin_era(&self, generation: Option<Generation>) {
+    /// Voids the whole region on this node. Whoever sees the new era sees the new generation of the
+    /// partition that was `cleared`.
+    pub fn begin_era(&self, cleared: Option<(usize, Generation)>) {
         {
-            let mut known = self.generation.lock();
-            *known = generation;
+            let mut known = self.generations.lock();
+            match cleared {
+                Some(cleared) => Arc::make_mut(&mut known).extend([cleared]),
+                None => *known = Generations::default(),
+            }
             self.local.end_era();
         }
         self.local.sweep();
@@ -227,7 +238,7 @@ impl RegionState {
 
     pub(super) fn forget(&self, target: Target) {
         match target {
-            Target::Region(_) => self.begin_era(None),
+            Target::Region { .. } => self.begin_era(None),
             Target::Key { key, .. } if self.local.revoke(key) => {
                 self.counters.l1_invalidations_applied.bump();
             }

@@ -27,9 +27,18 @@ impl Id {
         Self::of(&[app.as_bytes(), b"tag", name.as_bytes(), key])
     }
 
-    /// Names the generation that is replaced along with any tag's.
-    pub fn any_tag(app: &str) -> Self {
+    pub fn application(app: &str) -> Self {
         Self::of(&[app.as_bytes()])
+    }
+
+    /// An id in that partition, which is never this one but has the same short form.
+    pub(super) fn part(mut self, partition: u8) -> Self {
+        (self.0[30], self.0[31]) = (!self.0[30], partition);
+        self
+    }
+
+    pub(super) fn last_byte(self) -> u8 {
+        self.0[31]
     }
 
     /// Each part follows its length, so no two lists of parts give the same bytes.

@@ -73,7 +73,7 @@ mod tests {
         let region = Id::region("shop", "user");
         let written = |target| Message::Written { sender: Token(1), target, generation: Token(2) };
         for message in [
-            written(Target::Region(region)),
+            written(Target::Region { region, part: region }),
             written(Target::Key { region, key: Id::key("shop", "user", b"7") }),
             Message::Heartbeat { subscription: Token(3), sent_at: u64::MAX },
         ] {

@@ -26,8 +26,9 @@ pub(crate) enum Op {
     Generation { fresh: Token, keep_for: u64 },
     /// Replaces a generation, which voids every answer stamped with it.
     Rotate { fresh: Token, keep_for: u64, settle: u64 },
-    /// Changes nothing, but fails wherever a write would for want of rights or of a primary.
-    Ping,
+    /// Changes no record, but fails wherever a write would for want of rights or of a primary. From
+    /// then on the server honours the generations of the terms that it `inherits`.
+    Ping { inherits: Vec<u64> },
 }
 
 #[derive(Clone)]

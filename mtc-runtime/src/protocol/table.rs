@@ -61,7 +61,7 @@ pub(crate) fn step(stored: Option<Bytes>, op: &Op, now: u64) -> Step {
         Op::Rotate { fresh, keep_for, settle } => {
             Step::granted(generation(fresh, now + settle, keep_for, now))
         }
-        Op::Ping => Step::unchanged(held),
+        Op::Ping { .. } => Step::unchanged(held),
     }
 }
 

@@ -10,8 +10,12 @@ pub(crate) enum Target {
         region: Id,
         key: Id,
     },
-    Region(Id),
-    /// An entry with a tag also has the tag's kind as one, so `tag` may be `kind`.
+    /// `part` is `region` itself, or its part in one partition.
+    Region {
+        region: Id,
+        part: Id,
+    },
+    /// An entry with a tag also has the tag's kind as one, so `tag` may be `kind`, or a part of it.
     Tag {
         kind: Id,
         tag: Id,
@@ -21,7 +25,9 @@ pub(crate) enum Target {
 impl Target {
     pub fn id(self) -> Id {
         match self {
-            Self::Key { key: id, .. } | Self::Region(id) | Self::Tag { tag: id, .. } => id,
+            Self::Key { key: id, .. }
+            | Self::Region { part: id, .. }
+            | Self::Tag { tag: id, .. } => id,
         }
     }
 
@@ -33,7 +39,9 @@ impl Target {
     /// What to invalidate instead, where keeping track of each key would take too much.
     pub fn whole(self) -> Self {
         match self {
-            Self::Key { region, .. } | Self::Region(region) => Self::Region(region),
+            Self::Key { region, .. } | Self::Region { region, .. } => {
+                Self::Region { region, part: region }
+            }
             Self::Tag { kind, .. } => Self::Tag { kind, tag: kind },
         }
     }
@@ -53,7 +61,8 @@ impl Target {
     pub(super) fn put(self, bytes: &mut Vec<u8>) {
         let (letter, ids): (u8, &[Id]) = match self {
             Self::Key { region, key } => (b'k', &[region, key]),
-            Self::Region(region) => (b'r', &[region]),
+            Self::Region { region, part } if part == region => (b'r', &[region]),
+            Self::Region { region, part } => (b'p', &[region, part]),
             Self::Tag { kind, tag } => (b't', &[kind, tag]),
         };
         bytes.put_u8(letter);
@@ -65,7 +74,9 @@ impl Target {
     pub(super) fn take(bytes: &mut &[u8]) -> Option<Self> {
         match bytes.try_get_u8().ok()? {
             b'k' => Some(Self::Key { region: Id::take(bytes)?, key: Id::take(bytes)? }),
-            b'r' => Id::take(bytes).map(Self::Region),
+            b'r' => Id::take(bytes).map(|region| Self::Region { region, part: region }),
+            b'p' => Some(Self::Region { region: Id::take(bytes)?, part: Id::take(bytes)? })
+                .filter(|part| *part != part.whole()),
             b't' => Some(Self::Tag { kind: Id::take(bytes)?, tag: Id::take(bytes)? }),
             _ => None,
         }
@@ -81,7 +92,11 @@ mod tests {
         let [one, two] = [1, 2].map(|byte| Id::take(&mut &[byte; 32][..]).unwrap());
         let stored = [
             (Target::Key { region: one, key: two }, [b"mtc\x01k", &[1; 32][..], &[2; 32]].concat()),
-            (Target::Region(one), [b"mtc\x01r", &[1; 32][..]].concat()),
+            (Target::Region { region: one, part: one }, [b"mtc\x01r", &[1; 32][..]].concat()),
+            (
+                Target::Region { region: one, part: two },
+                [b"mtc\x01p", &[1; 32][..], &[2; 32]].concat(),
+            ),
             (Target::Tag { kind: one, tag: two }, [b"mtc\x01t", &[1; 32][..], &[2; 32]].concat()),
         ];
         for (target, subject) in stored {

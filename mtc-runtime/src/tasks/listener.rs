@@ -8,40 +8,47 @@ use tokio::{
 
 use crate::{
     clock::Moment,
-    node::{Link, Node, bounded},
+    node::{Link, Node, Server, bounded},
     protocol::{Message, Target, Token, Unreadable},
 };
 
-pub(super) async fn run(node: Arc<Node>) {
-    let Some(link) = &node.link else { return };
+/// A retired server is listened to for as long as its subscription lasts, for the handover.
+pub(super) async fn run(node: &Arc<Node>, link: &Link, server: &Arc<Server>) {
     let settings = &node.settings;
     let channels = [link.channel.to_string(), link.heartbeat_channel(node.id)];
     let patience = settings.max_staleness + settings.l2_timeout;
     let (mut first, mut failing) = (true, false);
-    loop {
-        let next_attempt = Instant::now() + settings.heartbeat_interval();
-        let ear = Arc::new(Ear { node: Arc::clone(&node), id: node.token(), heard: Notify::new() });
-        let hearing = Arc::clone(&ear);
+    while !server.retired.is_cancelled() {
+        let mut next_attempt = Instant::now() + settings.heartbeat_interval();
+        let (id, heard) = (node.token(), Notify::new());
+        let ear = Arc::new(Ear { node: Arc::clone(node), server: Arc::clone(server), id, heard });
+        let (hearing, outdated) = (Arc::clone(&ear), server.resubscribe.notified());
         let subscribing =
-            link.store.subscribe(&channels, Arc::new(move |bytes| hearing.hear(bytes)));
+            server.store.subscribe(&channels, Arc::new(move |bytes| hearing.hear(bytes)));
         match bounded(settings.connect_timeout, subscribing).await {
             Ok(ended) => {
                 failing = false;
                 // Heartbeats name the subscription only from here, so none vouches for the gap.
-                resync(&node, first);
-                link.health.send_modify(|health| health.subscription = Some(ear.id));
+                ear.note_gap();
+                node.counters.resyncs.add((!first).into());
+                server.health.send_modify(|health| health.subscription = Some(ear.id));
                 tokio::select! {
                     biased;
                     () = ended => tracing::debug!("the subscription has ended"),
-                    () = ear.until_silent(link, patience) => tracing::debug!("the subscription is silent"),
+                    () = outdated => next_attempt = Instant::now(),
+                    () = ear.until_silent(patience) => tracing::debug!("the subscription is silent"),
                 }
-                link.health.send_modify(|health| health.subscription = None);
+                server.health.send_modify(|health| health.subscription = None);
             }
             Err(error) => {
                 if !std::mem::replace(&mut failing, true) {
-                    tracing::warn!("cannot subscribe, so L1 entries last `max_staleness`: {error}");
+                    let server = server.name();
+                    tracing::warn!(
+                        server,
+                        "cannot subscribe, so L1 entries last `max_staleness`: {error}"
+                    );
                 }
-                link.health.send_modify(|health| health.failure = Some(error));
+                server.health.send_modify(|health| health.failure = Some(error));
             }
         }
         first = false;
@@ -49,51 +56,62 @@ pub(super) async fn run(node: Arc<Node>) {
     }
 }
 
-/// Messages may have been lost, so everything in L1 and in flight is void.
-fn resync(node: &Node, at_start_up: bool) {
-    for region in node.regions.all() {
-        region.begin_era(None);
-    }
-    node.counters.resyncs.add((!at_start_up).into());
-}
-
 /// The receiving end of one subscription.
 struct Ear {
     node: Arc<Node>,
+    server: Arc<Server>,
     id: Token,
     heard: Notify,
 }
 
 impl Ear {
     fn hear(&self, bytes: &[u8]) {
-        let node = &self.node;
+        let Some(link) = &self.node.link else { return };
         match Message::decode(bytes) {
-            Ok(Message::Written { sender, .. }) if sender == node.id => {}
-            Ok(Message::Written { target, generation, .. }) => {
-                match (node.regions.by_id(target.region()), target) {
-                    (Some(region), Target::Region(_)) => node.cleared(&region, generation),
-                    _ => node.forget(target),
+            Ok(Message::Written { sender, target, generation }) => {
+                if link.topology.is_some() {
+                    self.server.announced.lock().push(self.node.now(), target);
                 }
-                node.counters.messages_received.bump();
+                if sender != self.node.id {
+                    self.apply(target, generation);
+                }
             }
             Ok(Message::Heartbeat { subscription, sent_at }) if subscription == self.id => {
-                node.heard_heartbeat(Moment(sent_at));
+                let sent_at = Some(Moment(sent_at).min(self.node.now().next()));
+                self.server
+                    .health
+                    .send_modify(|health| health.heard_at = health.heard_at.max(sent_at));
+                self.node.renew_trust(link);
                 self.heard.notify_one();
             }
             Ok(Message::Heartbeat { .. }) => {}
             Err(unreadable) => {
                 if unreadable == Unreadable::UnknownFormat {
-                    resync(node, false);
+                    self.note_gap();
+                    self.node.counters.resyncs.bump();
                 }
-                node.counters.messages_malformed.bump();
+                self.node.counters.messages_malformed.bump();
             }
         }
     }
 
-    /// A link can go silent without closing.
-    async fn until_silent(&self, link: &Link, patience: Duration) {
-        while timeout(patience, self.heard.notified()).await.is_ok() {
-            link.health.send_if_modified(|health| !std::mem::replace(&mut health.heard, true));
+    fn apply(&self, target: Target, generation: Token) {
+        let node = &self.node;
+        match (node.regions.by_id(target.region()), target) {
+            (Some(region), Target::Region { part, .. }) => node.cleared(&region, part, generation),
+            _ => node.forget(target),
         }
+        node.counters.messages_received.bump();
+    }
+
+    /// Writes may have gone unheard until now.
+    fn note_gap(&self) {
+        self.node.resync();
+        self.server.announced.lock().note_gap(self.node.now());
+    }
+
+    /// A link can go silent without closing.
+    async fn until_silent(&self, patience: Duration) {
+        while timeout(patience, self.heard.notified()).await.is_ok() {}
     }
 }

@@ -1,10 +1,13 @@
 //! A node's background tasks, from start-up to shutdown.
 
+mod handover;
 mod heartbeat;
 mod keeper;
 mod listener;
+mod locator;
 mod replayer;
 
+use futures_util::future::join_all;
 use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::DropGuard;
@@ -12,7 +15,7 @@ use tokio_util::sync::DropGuard;
 use crate::{
     clock::Moment,
     l2::L2Error,
-    node::{Link, Node, bounded},
+    node::{Link, Node, Server, bounded},
     outbox,
 };
 
@@ -22,18 +25,64 @@ pub(crate) async fn start(node: &Arc<Node>, running: DropGuard) -> Result<(), St
     node.executor.spawn(keeper::run(Arc::clone(node)));
     node.executor.spawn(replayer::run(Arc::clone(node)));
     let Some(link) = &node.link else { return Ok(()) };
-    node.executor.spawn(listener::run(Arc::clone(node)));
-    node.executor.spawn(heartbeat::run(Arc::clone(node)));
-    match node.executor.within(node.settings.connect_timeout, first_answer(link)).await.flatten() {
-        Some(L2Error::Refused(refusal)) => Err(refusal),
-        _ => Ok(()),
+    for server in &link.routes.load().servers {
+        serve(node, server, None);
+    }
+    node.executor.spawn(locator::run(Arc::clone(node)));
+    node.executor.within(node.settings.connect_timeout, first_answers(link)).await;
+    let failures = link
+        .routes
+        .load()
+        .servers
+        .iter()
+        .map(|server| server.health.borrow().failure.clone())
+        .collect::<Vec<_>>();
+    for failure in failures.into_iter().chain([link.located.borrow().failure.clone()]) {
+        if let Some(L2Error::Refused(refusal)) = failure {
+            return Err(refusal);
+        }
+    }
+    Ok(())
+}
+
+async fn first_answers(link: &Link) {
+    let mut located = link.located.subscribe();
+    let _ = located.wait_for(|located| located.at.is_some() || located.failure.is_some()).await;
+    for server in &link.routes.load_full().servers {
+        let mut health = server.health.subscribe();
+        let _ = health
+            .wait_for(|health| (health.up && health.heard_at.is_some()) || health.failure.is_some())
+            .await;
     }
 }
 
-async fn first_answer(link: &Link) -> Option<L2Error> {
-    let mut health = link.health.subscribe();
-    let health = health.wait_for(|health| (health.up && health.heard) || health.failure.is_some());
-    health.await.ok()?.failure.clone()
+/// Keeps up the connections to one server, until a little after it has retired.
+fn serve(node: &Arc<Node>, server: &Arc<Server>, predecessor: Option<Arc<Server>>) {
+    let (owner, server) = (Arc::clone(node), Arc::clone(server));
+    node.executor.spawn(async move {
+        let (node, link) = (&owner, owner.link.as_ref()?);
+        let heartbeats = async {
+            let beating = heartbeat::run(node, link, &server, predecessor);
+            server.retired.run_until_cancelled(beating).await;
+            // Time for its successor to connect and to take over.
+            sleep(node.settings.connect_timeout + 2 * node.settings.l2_timeout).await;
+        };
+        tokio::select! {
+            biased;
+            () = listener::run(node, link, &server) => {}
+            () = heartbeats => {}
+        }
+        disconnect(node, &server).await;
+        Some(())
+    });
+}
+
+async fn disconnect(node: &Node, server: &Server) {
+    let disconnect = async {
+        server.store.disconnect().await;
+        Ok(())
+    };
+    let _ = bounded(node.settings.l2_timeout, disconnect).await;
 }
 
 /// Closes the node when the main task ends, also if a borrowed runtime drops it.
@@ -54,20 +103,18 @@ async fn run(open: Open, _running: DropGuard) {
     drop(open);
     node.executor.close().await;
     if let Some(link) = &node.link {
-        let disconnect = async {
-            link.store.disconnect().await;
-            Ok(())
-        };
-        let _ = bounded(node.settings.l2_timeout, disconnect).await;
+        join_all(link.routes.load_full().servers.iter().map(|server| disconnect(&node, server)))
+            .await;
+        if let Some(topology) = &link.topology {
+            topology.disconnect().await;
+        }
     }
     let closing = async {
         node.outbox.close().await;
         Ok(())
     };
     let _ = outbox::bounded(outbox::deadline(), closing).await;
-    for region in node.regions.all() {
-        region.begin_era(None);
-    }
+    node.resync();
 }
 
 /// Waits until every write has reached L2, or the deadline.

@@ -2,11 +2,12 @@
 //!
 //! `MTC_SEEDS=17..18` picks the seeds, and a single seed prints its history. The default is `0..1000`.
 
-mod history;
+mod faults;
 mod l1;
 mod network;
 mod repository;
 mod run;
+mod servers;
 
 use std::{
     ops::Range,
@@ -25,6 +26,7 @@ fn seeds() -> Range<u64> {
 fn the_promises_hold_for_every_seed() {
     let seeds = seeds();
     let (next, reads, hits) = (AtomicU64::new(seeds.start), AtomicU64::new(0), AtomicU64::new(0));
+    let handovers = AtomicU64::new(0);
     let work = || {
         for seed in std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
             .take_while(|seed| *seed < seeds.end)
@@ -39,6 +41,7 @@ fn the_promises_hold_for_every_seed() {
                     history.reads.iter().filter(|read| !read.loaded).count() as u64,
                     Relaxed,
                 );
+                handovers.fetch_add(history.handovers as u64, Relaxed);
                 history.check()
             });
             if let Err(breach) = verdict {
@@ -54,6 +57,7 @@ fn the_promises_hold_for_every_seed() {
     });
     let (reads, hits) = (reads.into_inner(), hits.into_inner());
     println!("seeds {seeds:?}: {reads} answers checked, {hits} of them from the cache");
+    println!("{} handovers to a new primary", handovers.into_inner());
     assert!(hits > reads / 4, "a cache that answers so little proves nothing");
 }
 

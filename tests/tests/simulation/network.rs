@@ -1,41 +1,25 @@
-//! One L2 server, and each node's unreliable way to it.
+//! Each node's unreliable way to the servers.
 
-use bytes::Bytes;
 use mtc_runtime::l2::{
-    Change, Command, CommandKind, L2Error, L2Store, Listener, Reply, Subscription,
+    Command, CommandKind, L2Error, L2Store, Listener, Reply, Subscription,
+    topology::{Layout, Topology},
 };
-use std::{
-    collections::BTreeMap,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
 };
 use tokio::sync::mpsc;
 
-use crate::run::Sim;
+use crate::{
+    run::{Sim, World},
+    servers::Subscriber,
+};
 
-#[derive(Default)]
-pub struct Server {
-    pub keys: BTreeMap<String, Bytes>,
-    /// What a lagging replica holds.
-    pub replica: BTreeMap<String, Bytes>,
-    /// Counts failovers. A command for an earlier server never runs.
-    pub run: u64,
-    pub subscribers: Vec<Subscriber>,
-    /// How many writes of each key are on their way.
-    pub writes_under_way: BTreeMap<String, usize>,
-}
-
-pub struct Subscriber {
-    pub node: usize,
-    channels: Vec<String>,
-    queue: mpsc::UnboundedSender<Vec<u8>>,
-}
-
-/// The faults on one node's link, each until some millisecond.
+/// The faults on one node's links, each until some millisecond.
 #[derive(Clone, Copy, Default)]
 pub struct Trouble {
+    /// The one server that they concern, if not all and the topology too.
+    pub only: Option<usize>,
     /// Requests fail at once.
     pub refused: u64,
     /// Requests are held, and run afterwards, long after their timeout.
@@ -44,93 +28,116 @@ pub struct Trouble {
     pub deaf: u64,
 }
 
-impl Server {
-    fn run(&mut self, command: &Command, now: u64) -> Reply {
-        let (change, reply) = command.apply(self.keys.get(command.key()).cloned(), now);
-        match change {
-            Change::Keep => {}
-            Change::Set { bytes, .. } => drop(self.keys.insert(command.key().to_owned(), bytes)),
-            Change::Remove => drop(self.keys.remove(command.key())),
-        }
-        if let Some((channel, payload)) = command.message() {
-            let hears =
-                |subscriber: &Subscriber| subscriber.channels.iter().any(|name| name == channel);
-            self.subscribers.retain(|subscriber| {
-                !hears(subscriber) || subscriber.queue.send(payload.to_vec()).is_ok()
-            });
-        }
-        reply
-    }
-
-    /// As `RedisStore` does, it takes no generation over from the server before it.
-    pub fn fail_over(&mut self) {
-        self.keys = self.replica.clone();
-        self.keys.retain(|key, _| !key.contains(":gen:"));
-        self.subscribers.clear();
-        self.run += 1;
-    }
-
+impl World {
     fn count_writes(&mut self, commands: &[Command], change: isize) {
         for write in commands.iter().filter(|command| command.kind() == CommandKind::Write) {
             let count = self.writes_under_way.entry(write.key().to_owned()).or_default();
             *count = count.strict_add_signed(change);
         }
     }
-}
 
-pub struct Link {
-    pub sim: Arc<Sim>,
-    pub node: usize,
-    /// The run of the server that it is connected to.
-    pub run: AtomicU64,
+    fn trouble(&self, node: usize, server: Option<usize>) -> Trouble {
+        let trouble = self.trouble[node];
+        if trouble.only.is_none() || trouble.only == server { trouble } else { Trouble::default() }
+    }
 }
 
 impl Sim {
-    /// One way over the link.
-    async fn travel(&self, node: usize) -> Result<(), L2Error> {
+    /// One way over a link.
+    async fn travel(&self, node: usize, server: Option<usize>) -> Result<(), L2Error> {
         self.network_delay().await;
-        let frozen = self.world().trouble[node].frozen;
+        let frozen = self.world().trouble(node, server).frozen;
         self.wait_until(frozen).await;
-        let refused = self.millis() < self.world().trouble[node].refused;
+        let refused = self.millis() < self.world().trouble(node, server).refused;
         if refused { Err(L2Error::Unavailable("refused".into())) } else { Ok(()) }
+    }
+}
+
+pub struct Directory {
+    pub sim: Arc<Sim>,
+    pub node: usize,
+}
+
+#[async_trait::async_trait]
+impl Topology for Directory {
+    fn key_suffixes(&self) -> Vec<String> {
+        self.sim.world().servers.key_suffixes()
+    }
+
+    async fn locate(&self) -> Result<Layout, L2Error> {
+        self.sim.travel(self.node, None).await?;
+        let layout = self.sim.world().servers.layout();
+        self.sim.travel(self.node, None).await?;
+        let mut world = self.sim.world();
+        if world.servers.layout() == layout {
+            world.astray.remove(&self.node);
+        }
+        Ok(layout)
+    }
+
+    fn server(&self, address: &str) -> Result<Box<dyn L2Store>, L2Error> {
+        Ok(Box::new(Link::new(&self.sim, self.node, address.parse().ok())))
+    }
+
+    async fn disconnect(&self) {}
+}
+
+pub struct Link {
+    sim: Arc<Sim>,
+    node: usize,
+    /// `None` for the address of a standalone server.
+    address: Option<usize>,
+    connected_to: AtomicUsize,
+}
+
+impl Link {
+    pub fn new(sim: &Arc<Sim>, node: usize, address: Option<usize>) -> Self {
+        Self { sim: Arc::clone(sim), node, address, connected_to: address.unwrap_or(0).into() }
+    }
+
+    async fn dial(&self) -> Result<usize, L2Error> {
+        let server = self.address.unwrap_or_else(|| self.sim.world().servers.owners[0]);
+        self.sim.travel(self.node, Some(server)).await?;
+        let dead = self.sim.world().servers.is_dead(server);
+        if dead { Err(L2Error::Unavailable("nobody listens".into())) } else { Ok(server) }
     }
 }
 
 #[async_trait::async_trait]
 impl L2Store for Link {
     async fn connect(&self) -> Result<(), L2Error> {
-        self.sim.travel(self.node).await?;
-        self.run.store(self.sim.world().server.run, Relaxed);
+        self.connected_to.store(self.dial().await?, Relaxed);
         Ok(())
     }
 
     /// Round trips overtake each other, and other nodes' commands fall between those of one.
     async fn execute(&self, commands: &[Command]) -> Result<Vec<Reply>, L2Error> {
         let (sim, node, commands) = (Arc::clone(&self.sim), self.node, commands.to_vec());
-        let run = self.run.load(Relaxed);
-        sim.world().server.count_writes(&commands, 1);
+        let server = self.connected_to.load(Relaxed);
+        sim.world().count_writes(&commands, 1);
         let at_server = tokio::spawn(async move {
             let replies = async {
                 let mut replies = Vec::new();
-                sim.travel(node).await?;
+                sim.travel(node, Some(server)).await?;
                 for command in &commands {
                     if sim.chance(0.1) {
                         sim.wait(1).await;
                     }
                     let (now, mut world) = (sim.millis(), sim.world());
-                    if world.server.run != run {
-                        return Err(L2Error::Unavailable("the server is gone".into()));
+                    replies.push(world.servers.run(server, command, now)?);
+                    if command.kind() == CommandKind::Write && !world.servers.is_primary(server) {
+                        world.astray.insert(node);
                     }
-                    replies.push(world.server.run(command, now));
+                    world.history.handovers += usize::from(!command.inherits().is_empty());
                 }
                 Ok(replies)
             };
             let replies = replies.await;
-            sim.world().server.count_writes(&commands, -1);
+            sim.world().count_writes(&commands, -1);
             replies
         });
         let replies = at_server.await.unwrap()?;
-        self.sim.travel(self.node).await.map(|()| replies)
+        self.sim.travel(self.node, Some(server)).await.map(|()| replies)
     }
 
     async fn subscribe(
@@ -138,20 +145,16 @@ impl L2Store for Link {
         channels: &[String],
         listener: Listener,
     ) -> Result<Subscription, L2Error> {
-        let (sim, node) = (Arc::clone(&self.sim), self.node);
-        sim.travel(node).await?;
+        let (sim, node, server) = (Arc::clone(&self.sim), self.node, self.dial().await?);
         let (queue, mut messages) = mpsc::unbounded_channel();
-        sim.world().server.subscribers.push(Subscriber {
-            node,
-            channels: channels.to_vec(),
-            queue,
-        });
+        let subscriber = Subscriber { node, channels: channels.to_vec(), queue };
+        sim.world().servers.all[server].subscribers.push(subscriber);
         Ok(Box::pin(async move {
             while let Some(payload) = messages.recv().await {
                 if messages.is_empty() {
                     sim.network_delay().await;
                 }
-                let deaf = sim.world().trouble[node].deaf;
+                let deaf = sim.world().trouble(node, Some(server)).deaf;
                 sim.wait_until(deaf).await;
                 // A subscription that has been cut loses what it had not delivered.
                 if messages.is_closed() {

@@ -3,6 +3,7 @@
 use mtc_runtime::{
     Region, Tag, cache_evict, cache_update, cached_batch, cached_read, committed, transaction,
 };
+use mtc_tests::history::Commit;
 use serde::{Deserialize, Serialize};
 use std::{
     sync::{
@@ -13,7 +14,7 @@ use std::{
 };
 use tokio::sync::MutexGuard;
 
-use crate::{history::Commit, run::Sim};
+use crate::run::Sim;
 
 pub const IDS: [i64; 3] = [0, 1, 2];
 

@@ -1,12 +1,12 @@
 //! One run: clients, faults, and a last look once all is calm.
 
-use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use fastrand::Rng;
 use futures_util::future::join_all;
 use mtc_runtime::Cache;
+use mtc_tests::history::{At, History, Read, Write};
 use parking_lot::{Mutex, MutexGuard};
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     ops::Range,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
@@ -15,10 +15,10 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    history::{At, History, Read, Write},
     l1::Fifo,
-    network::{Link, Server, Trouble},
+    network::{Directory, Link, Trouble},
     repository::{IDS, Repository},
+    servers::{Servers, Shape},
 };
 
 const CLIENTS: usize = 6;
@@ -38,24 +38,28 @@ pub struct Sim {
 }
 
 pub struct World {
-    random: Rng,
+    pub random: Rng,
     events: u64,
     pub history: History,
-    pub server: Server,
+    pub servers: Servers,
+    /// How many writes of each key are on their way.
+    pub writes_under_way: BTreeMap<String, usize>,
+    /// The nodes that have written to a server which was no longer a primary, and do not know yet.
+    pub astray: BTreeSet<usize>,
     /// By node. One that restarts is a new node.
     pub trouble: Vec<Trouble>,
-    alive: Vec<Node>,
+    pub alive: Vec<Node>,
     /// The writes that are not known to have reached L2, and from when to look.
-    unreached: BTreeMap<usize, u64>,
+    pub unreached: BTreeMap<usize, u64>,
     /// The write calls that are running.
-    running: Vec<usize>,
+    pub running: Vec<usize>,
 }
 
 #[derive(Clone)]
-struct Node {
-    number: usize,
+pub struct Node {
+    pub number: usize,
     cache: Cache,
-    dead: CancellationToken,
+    pub dead: CancellationToken,
 }
 
 pub fn simulate(seed: u64) -> History {
@@ -65,12 +69,17 @@ pub fn simulate(seed: u64) -> History {
         let mut random = Rng::with_seed(seed);
         let mut odds = || [0.0, 0.02, 0.1][random.usize(..3)];
         let (slow_network, slow_database, failure) = (odds(), 2.0 * odds(), odds());
-        let (events, history, server, trouble, alive, unreached, running) = Default::default();
+        let shape = random.choice([Shape::Standalone, Shape::Sentinel, Shape::Cluster]).unwrap();
+        let (events, history, writes_under_way, astray, trouble, alive, unreached, running) =
+            Default::default();
+        let servers = Servers::new(shape);
         let world = Mutex::new(World {
             random,
             events,
             history,
-            server,
+            servers,
+            writes_under_way,
+            astray,
             trouble,
             alive,
             unreached,
@@ -163,14 +172,14 @@ impl Sim {
         }
     }
 
-    async fn start_node(self: &Arc<Self>) {
+    pub async fn start_node(self: &Arc<Self>) {
         let number = self.world().trouble.len();
         self.world().trouble.push(Trouble::default());
-        let builder = Cache::builder("sim").l2_store(Link {
-            sim: Arc::clone(self),
-            node: number,
-            run: 0.into(),
-        });
+        let shape = self.world().servers.shape;
+        let builder = match shape {
+            Shape::Standalone => Cache::builder("sim").l2_store(Link::new(self, number, None)),
+            _ => Cache::builder("sim").topology(Directory { sim: Arc::clone(self), node: number }),
+        };
         let builder =
             builder.runtime(tokio::runtime::Handle::current()).seed(self.number(0..u64::MAX));
         let builder = builder
@@ -273,7 +282,10 @@ impl Sim {
     fn note_reached(&self) {
         let (now, nodes) = (self.now(), self.world().alive.clone());
         for node in nodes {
-            let World { unreached, history, .. } = &mut *self.world();
+            let World { unreached, history, astray, .. } = &mut *self.world();
+            if astray.contains(&node.number) {
+                continue;
+            }
             let due = |write: &usize, from: &u64| {
                 history.writes[*write].node == node.number && *from <= now.0
             };
@@ -303,90 +315,4 @@ impl Sim {
             self.note_reached();
         }
     }
-
-    async fn cause_faults(self: Arc<Self>, calm: CancellationToken) {
-        let kinds: Vec<_> = (0..8).filter(|_| self.chance(0.4)).collect();
-        let pause = [100, 500, 2_000][self.number(0..3) as usize];
-        while !kinds.is_empty()
-            && calm.run_until_cancelled(self.wait(self.number(1..pause))).await.is_some()
-        {
-            let kind = kinds[self.number(0..kinds.len() as u64) as usize];
-            let (place, until) =
-                (self.number(0..3) as usize, self.millis() + self.number(0..pause + 500));
-            let node = self.world().alive[place].clone();
-            let fault = match kind {
-                0..3 => self.evict(),
-                3 if self.chance(0.1) => self.crash(place).await,
-                _ => self.world().disturb(kind, node.number, until),
-            };
-            let now = self.now();
-            self.world().history.faults.push((now, fault));
-        }
-    }
-
-    async fn crash(self: &Arc<Self>, place: usize) -> String {
-        self.start_node().await;
-        let World { alive, trouble, unreached, history, server, .. } = &mut *self.world();
-        let node = alive.swap_remove(place);
-        node.dead.cancel();
-        trouble[node.number].refused = u64::MAX;
-        server.subscribers.retain(|subscriber| subscriber.node != node.number);
-        unreached.retain(|write, _| history.writes[*write].node != node.number);
-        format!("node {} dies", node.number)
-    }
-
-    /// Spares an entry only within the first documented limit: an older write of it may be on its way.
-    fn evict(&self) -> String {
-        let World { server, history, running, random, .. } = &mut *self.world();
-        let Some(key) = random.choice(server.keys.keys()).cloned() else {
-            return "nothing to evict".into();
-        };
-        let commits = || history.commits.iter().filter(|commit| row_key(commit.id) == key).rev();
-        let overtaken = commits()
-            .skip(1)
-            .any(|commit| commit.write.is_some_and(|write| running.contains(&write)));
-        if overtaken || (commits().count() > 0 && server.writes_under_way.get(&key) > Some(&0)) {
-            return format!("{key} is spared");
-        }
-        server.keys.remove(&key);
-        format!("{key} is evicted")
-    }
-}
-
-impl World {
-    fn disturb(&mut self, kind: usize, node: usize, until: u64) -> String {
-        let trouble = &mut self.trouble[node];
-        let what = match (kind, self.random.bool()) {
-            (4, true) => {
-                self.server.fail_over();
-                return "a lagging replica takes over".into();
-            }
-            (3 | 4, _) => {
-                self.server.replica = self.server.keys.clone();
-                return "the replica catches up".into();
-            }
-            (5, _) => {
-                trouble.refused = until;
-                "is refused"
-            }
-            (6, _) => {
-                trouble.frozen = until;
-                "is frozen"
-            }
-            (_, true) => {
-                trouble.deaf = until;
-                "hears nothing"
-            }
-            (_, false) => {
-                self.server.subscribers.retain(|subscriber| subscriber.node != node);
-                return format!("node {node} loses its subscription");
-            }
-        };
-        format!("node {node} {what} until {until} ms")
-    }
-}
-
-/// A small integer is one byte of MessagePack.
-fn row_key(id: i64) -> String {
-    format!("mtc:data:{}", URL_SAFE_NO_PAD.encode(mtc_tests::entry_id("sim", "row", &[id as u8])))
 }

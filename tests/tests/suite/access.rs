@@ -100,9 +100,3 @@ async fn the_key_prefix_and_the_channel_can_be_named() {
     work_together(&rig, named("ours"), named("ours:")).await;
     assert_eq!(rig.redis().ask::<Vec<String>>("KEYS ours:data:*").len(), 1);
 }
-
-#[tokio::test]
-async fn a_server_of_a_cluster_is_refused() {
-    let redis = mtc_tests::Redis::start_in_cluster_mode();
-    assert!(refusal(builder(redis.url())).await.contains("Cluster and Sentinel are not supported"));
-}

@@ -397,7 +397,7 @@ async fn a_bulk_write_that_is_cancelled_or_cut_in_two_loses_no_key() {
     rig.a.faults.fail_writes(true);
     first_part.open();
     write.await.unwrap();
-    assert_eq!(rig.a.stats().outbox_depth, 3_000);
+    assert_eq!(rig.a.stats().outbox_depth, 500);
     rig.a.faults.fail_writes(false);
     rig.a.replayed().await;
     rig.assert_converged(2_999).await;

@@ -1,13 +1,13 @@
 //! A leader's dealings with L2 before the body: hits, leases, and waits for their holders.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use super::{Fetch, Stage};
+use super::{Fetch, Stage, Wanted};
 use crate::{
     clock::{Moment, millis},
-    l1::{Held, Row},
-    l2::Reply,
-    node::{Link, Outcome, stripes},
+    l1::{Claim, Held, Row},
+    l2::{Command, Reply},
+    node::{Link, Node, Outcome, Replies, stripes},
     protocol::{Envelope, Id, Op, State, Token},
 };
 
@@ -30,21 +30,27 @@ fn rank(lease: Token) -> u64 {
     lease.0 >> 32
 }
 
+fn listed_tags(reply: &Reply) -> impl Iterator<Item = Id> + use<> {
+    let tags = Envelope::open(&reply.record.body).and_then(|(envelope, _)| envelope.tags);
+    tags.into_iter().flatten().map(|(tag, _)| tag)
+}
+
 impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     pub(super) async fn look_up(&mut self) -> Lookup {
         let node = Arc::clone(&self.node);
         if let Some(link) = node.link.as_ref().filter(|_| self.region.sealer.is_some()) {
-            let outcome = self.ask_until_settled(link).await;
-            if outcome == Some(Lookup::Yielded) {
+            if self.ask_until_settled(link).await == Lookup::Yielded {
                 return Lookup::Yielded;
             }
-            let failed = outcome.is_none();
-            let unanswered = self.places(|stage| {
-                matches!(stage, Stage::Open | Stage::Blocked(_) | Stage::Load(Some(_)))
-            });
-            let counters = &self.state.counters;
-            if failed { &counters.l2_read_failures } else { &counters.l2_misses }
-                .add(unanswered.len() as u64);
+            for wanted in &self.wanted {
+                match wanted.stage {
+                    Stage::Load(None) if wanted.unreached => {
+                        self.state.counters.l2_read_failures.bump();
+                    }
+                    Stage::Load(None) | Stage::Answered(_) => {}
+                    _ => self.state.counters.l2_misses.bump(),
+                }
+            }
         }
         for wanted in &mut self.wanted {
             wanted.stage = match wanted.stage {
@@ -57,9 +63,8 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         Lookup::Done
     }
 
-    /// Asks until each key is answered or leased to this call, or its patience ends. `None` if L2
-    /// fails.
-    async fn ask_until_settled(&mut self, link: &Link) -> Option<Lookup> {
+    /// Asks until each key is answered, leased to this call or out of reach, or its patience ends.
+    async fn ask_until_settled(&mut self, link: &Link) -> Lookup {
         let own_rank = rank(self.node.token()).max(1);
         let (mut pause, mut yielding, mut last_round) = (FIRST_PAUSE, false, false);
         loop {
@@ -69,9 +74,12 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 other => matches!(other, Stage::Blocked(_)),
             });
             let budget = self.budget;
-            if !asking.is_empty() && self.ask(link, &asking, own_rank, yielding).await.is_none() {
-                return yielding.then_some(Lookup::Yielded);
+            if !asking.is_empty() {
+                self.ask(link, &asking, own_rank, yielding).await;
             }
+            let in_time = !self.wanted.iter().any(|wanted| wanted.unreached);
+            // A wait for a load is not a wait for L2.
+            let budget = if in_time { budget } else { self.budget };
             let blockers = self.wanted.iter().filter_map(|wanted| match wanted.stage {
                 Stage::Blocked(lease) => Some(rank(lease)),
                 _ => None,
@@ -79,11 +87,11 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             let Some(first_blocker) = blockers.min().filter(|_| self.is_patient()) else {
                 if yielding {
                     self.budget = budget;
-                    return Some(Lookup::Yielded);
+                    return Lookup::Yielded;
                 }
                 // A key is still open if its entry was of no use. Asking again gets its lease.
                 if last_round || self.places(|stage| matches!(stage, Stage::Open)).is_empty() {
-                    return Some(Lookup::Done);
+                    return Lookup::Done;
                 }
                 last_round = !self.is_patient();
                 continue;
@@ -94,19 +102,18 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             }
             self.node.executor.sleep(pause).await;
             pause = LONGEST_PAUSE.min(2 * pause);
-            // That was a wait for a load, and not for L2.
             self.budget = budget;
         }
     }
 
     /// L2 may still hold what this node has overwritten.
     fn bypass_pending(&mut self) {
-        let pending = &self.node.pending;
-        let all = pending.covers(self.state.id)
-            || self.tags.iter().flatten().any(|tag| pending.covers(*tag));
+        let Node { pending, partitions, .. } = &*self.node;
+        let all = self.tags.iter().flatten().any(|tag| pending.covers(*tag));
         for wanted in &mut self.wanted {
+            let ids = [wanted.id, partitions.part(self.state.id, wanted.id)];
             if matches!(wanted.stage, Stage::Open | Stage::Blocked(_))
-                && (all || pending.covers(wanted.id))
+                && (all || ids.into_iter().any(|id| pending.covers(id)))
             {
                 wanted.stage = Stage::Load(None);
             }
@@ -130,46 +137,88 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
 
     /// One round trip for the entries and the generations that they depend on, and one more if they
     /// have tags that the call did not know of. A call that is `yielding` takes no lease.
-    async fn ask(
-        &mut self,
-        link: &Link,
-        places: &[usize],
-        own_rank: u64,
-        yielding: bool,
-    ) -> Option<()> {
+    async fn ask(&mut self, link: &Link, places: &[usize], own_rank: u64, yielding: bool) {
         let (node, state) = (Arc::clone(&self.node), Arc::clone(&self.state));
         // A token is asked for once, or a late request could bring back a lease that a write revoked.
         let lease = Token(own_rank << 32 | node.token().0 >> 32);
         let lease_for = if yielding { 0 } else { millis(node.settings.lease) };
-        let generation = state.generation().map_or(Token::NONE, |known| known.token);
-        let mut tags = self.tags.clone().unwrap_or_default();
-        let mut commands = vec![node.generation_command(link, &state)];
-        commands.extend(tags.iter().map(|tag| node.tag_command(link, *tag, self.tag_life())));
-        if self.options.late_tags {
-            tags.push(Id::any_tag(&node.app));
-            commands.push(node.any_tag_command(link));
+        let partition = |place: &usize| node.partitions.of(self.wanted[*place].id);
+        let partitions: BTreeSet<_> = places.iter().map(partition).collect();
+        let (mut ids, mut commands): (Vec<_>, Vec<_>) = partitions
+            .iter()
+            .map(|at| {
+                (
+                    node.partitions.nth_part(state.id, *at),
+                    node.generation_command(link, &state, *at),
+                )
+            })
+            .unzip();
+        for tag in self.tags.iter().flatten() {
+            ids.push(*tag);
+            commands.push(node.tag_command(link, *tag, self.tag_life()));
         }
-        for wanted in places.iter().map(|place| &self.wanted[*place]) {
-            let read = Op::Read { lease, lease_for, generation, unusable: wanted.unusable };
-            commands.push(link.on_entry(wanted.id, read));
+        for partition in partitions.iter().filter(|_| self.options.late_tags) {
+            ids.push(node.any_tag(*partition));
+            commands.push(node.any_tag_command(link, *partition));
+        }
+        for place in places {
+            let Wanted { id, unusable, .. } = self.wanted[*place];
+            let generation =
+                state.generation(partition(place)).map_or(Token::NONE, |known| known.token);
+            commands.push(link.on_entry(id, Op::Read { lease, lease_for, generation, unusable }));
         }
         // Noted first, so that they are released if the call is dropped while it waits for the reply.
         self.note_leases(places, |_| (!yielding).then_some(lease));
         let (asked, era) = (node.now(), state.local.era());
-        let mut replies = node.ask(commands, &mut self.budget).await?;
-        let entries = replies.split_off(1 + tags.len());
-        self.note_leases(places, |at| (entries[at].granted && !yielding).then_some(lease));
-        state.learn(&replies[0], era, node.now());
-        let ids = std::iter::once(state.id).chain(tags);
-        self.generations = ids.zip(replies.iter().map(|reply| reply.record.generation)).collect();
-        self.ask_for_listed_tags(link, &entries).await?;
+        let mut replies = self.send(commands).await;
+        let entries = replies.split_off(ids.len());
+        let may_hold = |at: usize| entries[at].as_ref().is_none_or(|reply| reply.granted);
+        self.note_leases(places, |at| (may_hold(at) && !yielding).then_some(lease));
+        for (partition, reply) in partitions.into_iter().zip(&replies) {
+            reply.as_ref().map(|reply| state.learn(partition, reply, era, node.now()));
+        }
+        // A key that was leased in an earlier round still needs its part's generation.
+        self.generations.retain(|id, _| id.short() == state.id.short() && !ids.contains(id));
+        self.note_generations(ids, &replies);
+        let out_of_reach = self.ask_for_listed_tags(link, &entries).await;
 
         let mut holder_failed = false;
         for (&place, reply) in places.iter().zip(&entries) {
-            holder_failed |= self.sort(place, reply, asked, yielding);
+            let mut needed = self.tags.iter().flatten().copied().chain([self.part(place)]);
+            let reached = needed.all(|id| self.generations.contains_key(&id));
+            let lost_tag = |reply: &Reply| {
+                !out_of_reach.is_empty()
+                    && listed_tags(reply).any(|tag| out_of_reach.contains(&tag))
+            };
+            match reply.as_ref().filter(|reply| reached && !lost_tag(reply)) {
+                Some(reply) => holder_failed |= self.sort(place, reply, asked, yielding),
+                None => self.do_without_l2(place, reply.is_some()),
+            }
         }
         self.failures_seen += u32::from(holder_failed);
-        Some(())
+    }
+
+    /// If its own server `answered`, its lease would keep others waiting for a load that stores nothing.
+    fn do_without_l2(&mut self, place: usize, answered: bool) {
+        let wanted = &mut self.wanted[place];
+        (wanted.stage, wanted.unreached) = (Stage::Load(None), true);
+        if answered {
+            self.node.release_leases(wanted.flight.as_slice());
+        }
+    }
+
+    /// One round trip, from the time that the call has left.
+    pub(super) async fn send(&mut self, commands: Vec<Command>) -> Replies {
+        let replies = self.node.ask(commands, self.began, &mut self.budget).await;
+        self.as_of =
+            replies.iter().flatten().map(|reply| reply.as_of).fold(self.as_of, Moment::min);
+        replies
+    }
+
+    fn note_generations(&mut self, ids: Vec<Id>, replies: &Replies) {
+        let generation =
+            |(id, reply): (Id, &Option<Reply>)| Some((id, reply.as_ref()?.record.generation));
+        self.generations.extend(ids.into_iter().zip(replies).filter_map(generation));
     }
 
     fn note_leases(&self, places: &[usize], lease: impl Fn(usize) -> Option<Token>) {
@@ -190,18 +239,17 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         tags
     }
 
-    async fn ask_for_listed_tags(&mut self, link: &Link, entries: &[Reply]) -> Option<()> {
-        let envelopes = entries.iter().filter_map(|reply| Envelope::open(&reply.record.body));
-        let listed = envelopes.filter_map(|(envelope, _)| envelope.tags).flatten();
-        let tags = self.unknown(listed.map(|(tag, _)| tag));
+    /// Gives those that L2 did not answer for.
+    async fn ask_for_listed_tags(&mut self, link: &Link, entries: &Replies) -> Vec<Id> {
+        let mut tags = self.unknown(entries.iter().flatten().flat_map(listed_tags));
         if !tags.is_empty() {
             let commands =
                 tags.iter().map(|tag| self.node.tag_command(link, *tag, self.tag_life())).collect();
-            let replies = self.node.ask(commands, &mut self.budget).await?;
-            self.generations
-                .extend(tags.into_iter().zip(replies.iter().map(|reply| reply.record.generation)));
+            let replies = self.send(commands).await;
+            self.note_generations(tags.clone(), &replies);
         }
-        Some(())
+        tags.retain(|tag| !self.generations.contains_key(tag));
+        tags
     }
 
     /// How long a tag's generation has to last, as far as the call knows.
@@ -238,7 +286,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     pub(super) fn open(&self, place: usize, reply: &Reply, asked: Moment) -> Option<Held> {
         let record = &reply.record;
         let current = |id, generation| self.generations.get(&id) == Some(&generation);
-        if !record.state.answers() || !current(self.state.id, record.generation) {
+        if !record.state.answers() || !current(self.part(place), record.generation) {
             return None;
         }
         let (Envelope { not_after, tags }, sealed) = Envelope::open(&record.body)?;
@@ -257,9 +305,10 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             _ => None,
         };
         let wanted = &self.wanted[place];
+        let claim = wanted.flight.as_ref()?.claim.clone();
         let held = Held {
             timed: not_after.is_some(),
-            claim: wanted.flight.as_ref()?.claim.clone(),
+            claim: Claim { began: claim.began.min(self.as_of), ..claim },
             expires: until.min(self.node.now() + self.state.settings.l1_ttl),
             state: record.state,
             version: record.version,

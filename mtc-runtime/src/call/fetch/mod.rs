@@ -72,8 +72,10 @@ pub(super) struct Fetch<K: 'static, V: 'static> {
     options: Options,
     /// The ids of the tags that are known before the body.
     tags: Option<Vec<Id>>,
-    /// What L2 last said the generations were, before the body: of the region, and of some tags.
+    /// What L2 last said the generations were, before the body: of the region's parts, and of some tags.
     generations: HashMap<Id, Token>,
+    /// Every server that has answered the call was still a primary at this moment.
+    as_of: Moment,
     lead: Option<Lead>,
     /// The time that the call may still spend on L2.
     budget: Duration,
@@ -93,6 +95,8 @@ struct Wanted<K> {
     stage: Stage,
     /// The serial of an answer in L2 that this call cannot use.
     unusable: Token,
+    /// Whether L2 has failed to answer for it.
+    unreached: bool,
     /// What the body found.
     loaded: Option<store::Loaded>,
 }
@@ -122,6 +126,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             options: Options::new(),
             tags: None,
             generations: HashMap::default(),
+            as_of: Moment::NEVER,
             lead: None,
             budget: node.settings.l2_timeout,
             began,
@@ -137,7 +142,16 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     pub fn want(&mut self, key: K, slot: u64) -> bool {
         let Some(id) = key_id(&self.node, &self.state, self.region, &key) else { return false };
         let (stage, unusable) = (Stage::Open, Token::NONE);
-        self.wanted.push(Wanted { key, id, slot, flight: None, stage, unusable, loaded: None });
+        self.wanted.push(Wanted {
+            key,
+            id,
+            slot,
+            flight: None,
+            stage,
+            unusable,
+            unreached: false,
+            loaded: None,
+        });
         true
     }
 
@@ -183,6 +197,11 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         }
         self.load_began = self.node.now();
         true
+    }
+
+    /// The region's part that a key's entry depends on.
+    fn part(&self, place: usize) -> Id {
+        self.node.partitions.part(self.state.id, self.wanted[place].id)
     }
 
     fn is_patient(&self) -> bool {
@@ -235,11 +254,12 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         let outcomes = join_all(flights.map(|flight| flight.outcome.wait()));
         let mut failed = node.executor.within(self.deadline().since(now), outcomes).await.is_none();
         for (place, flight) in &joined {
-            // The flight's own tags and TTL were not known when this call joined it.
+            // The flight's own tags, TTL and age were not known when this call joined it.
             let fresh = |held: &Held| {
                 let since = held.claim.tag_writes;
                 (since == tag_writes || node.tags.untouched(held.tags.as_deref(), since))
                     && now <= held.expires
+                    && node.is_recent(&held.claim, now)
                     && self.options.accepts(held)
             };
             match flight.outcome.get() {

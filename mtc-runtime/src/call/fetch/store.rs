@@ -1,7 +1,11 @@
 //! What becomes of the answers that a read's body found.
 
 use bytes::Bytes;
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::{Fetch, Stage};
 use crate::{
@@ -9,7 +13,7 @@ use crate::{
     clock::{Moment, millis},
     codec::Unstorable,
     l1::{Held, Row, SharedRow},
-    l2::Command,
+    l2::{Command, Reply},
     node::{Link, Pulse, stripes},
     protocol::{Answer, Envelope, Id, Op, State},
 };
@@ -100,10 +104,8 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         let node = Arc::clone(&self.node);
         if let (Some(link), Some(lead)) = (&node.link, &self.lead) {
             let pulse = Arc::clone(&lead.crew.pulse);
-            let sent = Pulse::watch(Some(&pulse), self.send(link)).await;
-            if sent.is_none() {
-                self.state.counters.l2_stores_failed.add(self.sendable().count() as u64);
-            }
+            Pulse::watch(Some(&pulse), self.send_fills(link)).await;
+            self.state.counters.l2_stores_failed.add(self.sendable().count() as u64);
         }
         for place in self.places(|stage| matches!(stage, Stage::Load(_))) {
             let Some((mut held, fate)) = self.own(place, Moment::NEVER) else { continue };
@@ -142,10 +144,13 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     }
 
     /// One round trip, and one before it if the values have tags that the call did not know of.
-    async fn send(&mut self, link: &Link) -> Option<()> {
-        self.ask_for_late_tags(link).await?;
+    async fn send_fills(&mut self, link: &Link) {
+        let out_of_reach = self.ask_for_late_tags(link).await;
         let fills: Vec<_> = self
             .sendable()
+            .filter(|(_, loaded)| {
+                !loaded.tags.iter().flatten().any(|tag| out_of_reach.contains(tag))
+            })
             .map(|(place, loaded)| (place, self.fill(link, place, loaded)))
             .collect();
         let (mut places, mut commands) = (Vec::new(), Vec::new());
@@ -158,24 +163,20 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 None => self.rejected(place, None),
             }
         }
-        if commands.is_empty() {
-            return Some(());
-        }
         let asked = self.node.now();
-        let replies = self.node.ask(commands, &mut self.budget).await?;
-        for (place, reply) in places.into_iter().zip(replies) {
+        for (place, reply) in places.into_iter().zip(self.send(commands).await) {
+            let (Some(reply), Some(flight)) = (reply, &self.wanted[place].flight) else { continue };
             // Stored or refused, the lease has ended.
-            self.wanted[place].flight.as_ref()?.lease.lock().take();
-            if reply.granted {
-                self.state.counters.l2_stores_accepted.bump();
-                let left =
-                    Duration::from_millis(reply.record.answers_until.saturating_sub(reply.now));
-                self.keep(place, self.own(place, asked + left)?.0);
-            } else {
-                self.rejected(place, self.open(place, &reply, asked));
+            flight.lease.lock().take();
+            let left = Duration::from_millis(reply.record.answers_until.saturating_sub(reply.now));
+            match self.own(place, asked + left).filter(|_| reply.granted) {
+                Some((held, _)) => {
+                    self.state.counters.l2_stores_accepted.bump();
+                    self.keep(place, held);
+                }
+                None => self.rejected(place, self.open(place, &reply, asked)),
             }
         }
-        Some(())
     }
 
     /// A rejected load fills no L1. It answers with what L2 has `instead` only if that is newer by its
@@ -192,29 +193,37 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     }
 
     /// A generation that is asked for after the body counts only if it is from before the body: it
-    /// is older than the call, or else no tag at all has been written meanwhile.
-    async fn ask_for_late_tags(&mut self, link: &Link) -> Option<()> {
+    /// is older than the call, or else no tag of its partition has been written meanwhile. Gives the
+    /// tags that L2 did not answer for.
+    async fn ask_for_late_tags(&mut self, link: &Link) -> Vec<Id> {
         let node = Arc::clone(&self.node);
         let tags = self.sendable().flat_map(|(_, loaded)| loaded.tags.iter().flatten().copied());
         let tags = self.unknown(tags);
-        if tags.is_empty() {
-            return Some(());
-        }
-        let life = self.sendable().map(|(_, loaded)| loaded.until.since(self.began)).max()?;
-        let mut commands: Vec<_> =
-            tags.iter().map(|tag| node.tag_command(link, *tag, life)).collect();
-        commands.push(node.any_tag_command(link));
-        let replies = node.ask(commands, &mut self.budget).await?;
-        let quiet = self.generations.get(&Id::any_tag(&node.app))
-            == Some(&replies.last()?.record.generation);
+        let life = self.sendable().map(|(_, loaded)| loaded.until.since(self.began)).max();
+        let partitions: BTreeSet<_> = tags.iter().map(|tag| node.partitions.of(*tag)).collect();
+        let commands =
+            tags.iter().map(|tag| node.tag_command(link, *tag, life.unwrap_or_default()));
+        let commands = commands.chain(partitions.iter().map(|at| node.any_tag_command(link, *at)));
+        let mut replies = self.send(commands.collect()).await;
         // Both clocks are cut to whole milliseconds.
         let elapsed = millis(node.now().since(self.load_began)) + 2;
+        let older = |reply: &Reply| reply.now.saturating_sub(reply.record.answers_until) > elapsed;
+        let any_tag: BTreeMap<_, _> =
+            partitions.into_iter().zip(replies.split_off(tags.len())).collect();
+        let mut out_of_reach = Vec::new();
         for (tag, reply) in tags.into_iter().zip(replies) {
-            if quiet || reply.now.saturating_sub(reply.record.answers_until) > elapsed {
+            let partition = node.partitions.of(tag);
+            let (Some(reply), Some(Some(any))) = (reply, any_tag.get(&partition)) else {
+                out_of_reach.push(tag);
+                continue;
+            };
+            let unchanged =
+                self.generations.get(&node.any_tag(partition)) == Some(&any.record.generation);
+            if unchanged || older(any) || older(&reply) {
                 self.generations.insert(tag, reply.record.generation);
             }
         }
-        Some(())
+        out_of_reach
     }
 
     /// `None` if one of the answer's tags may have been written while the body ran.
@@ -233,7 +242,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             version: loaded.version,
             ttl,
             serial: *lease,
-            generation: stamp(&self.state.id)?.1,
+            generation: stamp(&self.part(place))?.1,
             body: Envelope { not_after: loaded.timed.then_some(wall + ttl), tags }.around(sealed),
         };
         let (found, settle) = (loaded.state == State::Value, millis(node.settings.settle));

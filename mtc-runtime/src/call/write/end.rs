@@ -91,7 +91,7 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Send + Sync> Write<K, V> {
     /// What L2 and this node's L1 are to hold, unless the write can only invalidate.
     fn answer(&mut self, version: i64) -> Option<(Change, (u64, Held))> {
         let open = self.open.as_ref().filter(|_| self.options.when)?;
-        let (node, region, generation) = (&open.node, &open.bound.state, open.generation?);
+        let (node, region, generation) = (&open.node, &open.bound.state, open.generation()?);
         let (wall, now) = (node.executor.clock.wall(), node.now());
         let own_ttl = self.options.ttl_left(now);
         let (state, ttl, sealed) = if self.plan == Plan::Delete {

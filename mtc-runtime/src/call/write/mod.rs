@@ -17,7 +17,7 @@ use crate::{
     AsKey, Cache, Region, Returns,
     clock::Moment,
     context,
-    node::{Bound, Node},
+    node::{Bound, Generations, Node},
     protocol::{Id, Token},
 };
 
@@ -63,7 +63,7 @@ struct Open {
     era: u64,
     began: Moment,
     /// `None` if the write may not store an answer.
-    generation: Option<Token>,
+    generations: Option<Generations>,
     budget: Duration,
     token: TaskTrackerToken,
 }
@@ -198,7 +198,7 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Send + Sync> Write<K, V> {
                 ids: Vec::new(),
                 era: bound.state.local.era(),
                 began: node.now(),
-                generation: None,
+                generations: None,
                 budget: node.settings.l2_timeout,
                 token: node.writes.token(),
                 node: Arc::clone(node),
@@ -217,20 +217,41 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Send + Sync> Write<K, V> {
         };
         let (node, state) = (&open.node, &open.bound.state);
         let Some(link) = &node.link else {
-            open.generation = Some(Token::NONE);
+            open.generations = Some(Generations::default());
             return;
         };
         if self.region.sealer.is_none() {
             return;
         }
-        let mut generation = state.generation();
-        if generation.is_none() {
-            let replies =
-                node.ask(vec![node.generation_command(link, state)], &mut open.budget).await;
-            let reply = replies.and_then(|mut replies| replies.pop());
-            generation = reply.map(|reply| state.learn(&reply, open.era, node.now()));
+        let mut known = state.generations();
+        // A key that comes from `ret` may be in any partition.
+        let mut unknown: Vec<_> = match open.ids.first() {
+            Some(id) => vec![node.partitions.of(*id)],
+            None => (0..node.partitions.count()).collect(),
+        };
+        unknown.retain(|partition| !known.contains_key(partition));
+        if !unknown.is_empty() {
+            let commands = unknown.iter().map(|at| node.generation_command(link, state, *at));
+            let replies = node.ask(commands.collect(), open.began, &mut open.budget).await;
+            let heard = unknown.into_iter().zip(replies).filter_map(|(partition, reply)| {
+                Some((partition, state.learn(partition, &reply?, open.era, node.now())))
+            });
+            Arc::make_mut(&mut known).extend(heard);
         }
-        let usable = generation.filter(|known| !already_made || known.settles_at <= node.now());
-        open.generation = usable.map(|known| known.token);
+        if already_made && known.values().any(|known| node.now() < known.settles_at) {
+            Arc::make_mut(&mut known).retain(|_, known| known.settles_at <= node.now());
+        }
+        open.generations = Some(known);
+    }
+}
+
+impl Open {
+    /// What an answer for the key is stamped with. `None` if the write may not store one.
+    fn generation(&self) -> Option<Token> {
+        let (known, id) = (self.generations.as_ref()?, *self.ids.first()?);
+        match self.node.link {
+            Some(_) => Some(known.get(&self.node.partitions.of(id))?.token),
+            None => Some(Token::NONE),
+        }
     }
 }

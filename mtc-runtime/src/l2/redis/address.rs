@@ -1,12 +1,17 @@
 //! From a Redis URL, as people type it, to a client. No error repeats any part of the URL.
 
-use redis::{Client, IntoConnectionInfo, ProtocolVersion, io::tcp::TcpSettings};
+use redis::{
+    Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, ProtocolVersion,
+    io::tcp::TcpSettings,
+};
+
+use crate::l2::L2Error;
 
 const FORM: &str = "expected redis://[[user]:password@]host[:port][/database], with any \
                     # / ? @ or % in the password percent-encoded, or given to `redis_password`";
 
 /// What the builder can say of a server besides its URL.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Access {
     pub username: Option<String>,
     pub password: Option<String>,
@@ -15,14 +20,21 @@ pub(crate) struct Access {
     pub certificate: Option<(Vec<u8>, Vec<u8>)>,
 }
 
-pub(super) fn client(url: &str, access: &Access) -> Result<Client, String> {
+fn with_scheme(url: &str) -> Result<String, String> {
     let url = url.trim().trim_matches(['"', '\'']);
     if url.is_empty() {
         return Err(format!("the URL is empty; {FORM}"));
     }
     let has_scheme = url.contains("://") || url.starts_with("unix:");
-    let url = if has_scheme { url.to_owned() } else { format!("redis://{url}") };
-    let url = redis::parse_redis_url(&url).ok_or(format!("the URL is malformed; {FORM}"))?;
+    Ok(if has_scheme { url.to_owned() } else { format!("redis://{url}") })
+}
+
+fn malformed() -> String {
+    format!("the URL is malformed; {FORM}")
+}
+
+pub(super) fn client(url: &str, access: &Access) -> Result<Client, String> {
+    let url = redis::parse_redis_url(&with_scheme(url)?).ok_or_else(malformed)?;
     let encrypted = matches!(url.scheme(), "rediss" | "valkeys");
     if encrypted && !cfg!(feature = "tls") {
         return Err("TLS (rediss://) needs mtc-runtime's `tls` feature".into());
@@ -59,6 +71,61 @@ pub(super) fn client(url: &str, access: &Access) -> Result<Client, String> {
     Client::open(info).map_err(unusable)
 }
 
+pub(super) fn info(url: &str, access: &Access) -> Result<ConnectionInfo, String> {
+    client(url, access).map(|client| client.get_connection_info().clone())
+}
+
+/// Sentinels have users of their own, and no databases. They get the URL's login, or else the
+/// primary's password if that is the default user's.
+pub(super) fn sentinel_info(url: &str, access: &Access) -> Result<ConnectionInfo, String> {
+    let mut own = Access { username: None, password: None, ..access.clone() };
+    if access.username.is_none() && info(url, &own)?.redis_settings().password().is_none() {
+        own.password.clone_from(&access.password);
+    }
+    let info = info(url, &own)?;
+    let settings = info.redis_settings().clone().set_db(0);
+    Ok(info.set_redis_settings(settings))
+}
+
+/// A client like `info`'s, for the server at `host:port`.
+pub(super) fn client_at(info: &ConnectionInfo, address: &str) -> Result<Client, L2Error> {
+    let malformed = || L2Error::unavailable("Redis: a server's address is malformed");
+    let (new_host, new_port) = address.rsplit_once(':').ok_or_else(malformed)?;
+    let mut target = info.addr().clone();
+    if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } = &mut target
+    {
+        (*host, *port) = (new_host.to_owned(), new_port.parse().map_err(|_| malformed())?);
+    }
+    Client::open(info.clone().set_addr(target)).map_err(|_| malformed())
+}
+
+/// The first URL, whose scheme and login hold for every server, and each one's `host:port`. An item
+/// may be a list with commas, as from an environment variable.
+pub(super) fn seeds(items: &[String], default_port: u16) -> Result<(String, Vec<String>), String> {
+    let mut urls: Vec<String> = Vec::new();
+    for item in items {
+        let mut pieces = item.trim().trim_matches(['"', '\'']).split(',');
+        while let Some(piece) = pieces.next() {
+            // A comma that comes before the @ of the same URL is part of its password.
+            let rest = pieces.clone().take_while(|next| !next.contains("://"));
+            let in_login = rest
+                .enumerate()
+                .find(|(_, next)| next.contains('@'))
+                .filter(|_| !piece.contains('@'));
+            let more: Vec<_> = pieces.by_ref().take(in_login.map_or(0, |(at, _)| at + 1)).collect();
+            urls.push([&[piece][..], &more].concat().join(","));
+        }
+    }
+    urls.retain(|url| !url.trim().is_empty());
+    let address = |url: &String| {
+        let url = redis::parse_redis_url(&with_scheme(url)?).ok_or_else(malformed)?;
+        let host = url.host_str().ok_or("each server needs a host; a Unix socket will not do")?;
+        Ok(format!("{}:{}", host.trim_matches(['[', ']']), url.port().unwrap_or(default_port)))
+    };
+    let addresses = urls.iter().map(address).collect::<Result<_, String>>()?;
+    Ok((urls.into_iter().next().ok_or("no address is given")?, addresses))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -88,6 +155,33 @@ mod tests {
         }
         assert_eq!(read(":p%23w@cache:1/2"), ("cache:1".into(), 2, Some("p#w".into())));
         assert_eq!(read("redis://u:p@w@cache:1"), ("cache:1".into(), 0, Some("p@w".into())));
+    }
+
+    #[test]
+    fn lists_of_servers_are_read_as_people_type_them() {
+        let read = |items: &[&str]| {
+            seeds(&items.iter().map(|item| (*item).to_owned()).collect::<Vec<_>>(), 2)
+        };
+        for items in [
+            &["a:1", "b"][..],
+            &["a:1,b:2"],
+            &["\"redis://a:1, redis://b,\"\n", ""],
+            &["redis://:p,w,@a:1,b"],
+            &["redis://:p,w@a:1/0,redis://:p,w@b:2/0"],
+        ] {
+            assert_eq!(read(items).unwrap().1, ["a:1", "b:2"], "{items:?}");
+        }
+        assert_eq!(
+            read(&[":p,w@[::1]:1,b"]).unwrap(),
+            (":p,w@[::1]:1".into(), vec!["::1:1".into(), "b:2".into()])
+        );
+        for (items, cause) in [
+            (&[" , "][..], "no address"),
+            (&["a", "unix:///s"], "Unix"),
+            (&["a,b:port"], "malformed"),
+        ] {
+            assert!(read(items).unwrap_err().contains(cause), "{items:?}");
+        }
     }
 
     #[test]

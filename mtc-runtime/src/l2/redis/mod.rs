@@ -1,19 +1,21 @@
-//! Standalone Redis as the L2 store.
+//! Redis as L2: one server as a store, and a Cluster or Sentinels as a topology of such stores.
 
 mod address;
+mod cluster;
+mod connection;
+mod directory;
 mod script;
+mod sentinel;
+mod subscription;
 #[cfg(feature = "tls")]
 mod tls;
 
 use parking_lot::Mutex;
-use redis::{
-    AsyncConnectionConfig, Client, ErrorKind, PushInfo, PushKind, RedisError, Value,
-    aio::MultiplexedConnection,
-};
-use std::{convert::Infallible, fmt};
-use tokio_util::sync::CancellationToken;
+use redis::{AsyncConnectionConfig, Client, ErrorKind, RedisError};
+use std::fmt;
 
-pub(crate) use self::address::Access;
+pub(crate) use self::{address::Access, directory::Directory};
+use self::{connection::Connection, subscription::Sources};
 use super::{Command, L2Error, L2Store, Listener, Reply, Subscription};
 use crate::BuildError;
 
@@ -23,7 +25,9 @@ use crate::BuildError;
 /// your own.
 pub struct RedisStore {
     client: Client,
-    connection: Mutex<Option<script::Connection>>,
+    /// Set for a server of a Cluster.
+    cluster: Option<Sources>,
+    connection: Mutex<Option<Connection>>,
 }
 
 impl RedisStore {
@@ -34,32 +38,30 @@ impl RedisStore {
     /// If the URL is malformed.
     pub fn new(url: &str) -> Result<Self, BuildError> {
         Self::with_access(url, &Access::default())
+            .map_err(|problem| BuildError::setting("redis", problem))
     }
 
-    pub(crate) fn with_access(url: &str, access: &Access) -> Result<Self, BuildError> {
-        let client = address::client(url, access)
-            .map_err(|problem| BuildError::setting("redis", problem))?;
-        Ok(Self { client, connection: Mutex::new(None) })
+    pub(crate) fn with_access(url: &str, access: &Access) -> Result<Self, String> {
+        Ok(Self::of(address::client(url, access)?, None))
+    }
+
+    fn of(client: Client, cluster: Option<Sources>) -> Self {
+        Self { client, cluster, connection: Mutex::new(None) }
     }
 
     pub(crate) fn database(&self) -> i64 {
         self.client.get_connection_info().redis_settings().db()
-    }
-
-    /// The cache keeps the time and decides when to reconnect, so the client does neither.
-    async fn open(&self, config: AsyncConnectionConfig) -> Result<MultiplexedConnection, L2Error> {
-        let config = config.set_connection_timeout(None).set_response_timeout(None);
-        let opening = self.client.get_multiplexed_async_connection_with_config(&config);
-        opening.await.map_err(|error| classify(&error))
     }
 }
 
 #[async_trait::async_trait]
 impl L2Store for RedisStore {
     async fn connect(&self) -> Result<(), L2Error> {
-        let identifying =
-            script::Connection::identify(self.open(AsyncConnectionConfig::new()).await?);
-        let connection = identifying.await.map_err(|error| classify(&error))?;
+        let connecting = async {
+            let link = connection::open(&self.client, AsyncConnectionConfig::new()).await?;
+            Connection::identify(link, self.cluster.is_some()).await
+        };
+        let connection = connecting.await.map_err(|error| classify(&error))?;
         *self.connection.lock() = Some(connection);
         Ok(())
     }
@@ -70,30 +72,14 @@ impl L2Store for RedisStore {
         script::run(&mut connection, commands).await.map_err(|error| classify(&error))
     }
 
-    /// The listener runs as the socket is read. With no queue in between, a flood backs up into
-    /// Redis, which ends the subscription at its output buffer limit.
     async fn subscribe(
         &self,
         channels: &[String],
         listener: Listener,
     ) -> Result<Subscription, L2Error> {
-        let ended = CancellationToken::new();
-        let end = ended.clone().drop_guard();
-        // The client drops this closure, and with it `end`, when the connection is lost.
-        let on_push = move |push: PushInfo| {
-            let _end = &end;
-            if let (PushKind::Message, [_, Value::BulkString(payload)]) = (push.kind, &*push.data) {
-                listener(payload);
-            }
-            Ok::<(), Infallible>(())
-        };
-        let mut connection =
-            self.open(AsyncConnectionConfig::new().set_push_sender(on_push)).await?;
-        connection.subscribe(channels).await.map_err(|error| classify(&error))?;
-        Ok(Box::pin(async move {
-            ended.cancelled().await;
-            drop(connection);
-        }))
+        let subscribing =
+            subscription::subscribe(&self.client, self.cluster.as_ref(), channels, listener);
+        subscribing.await.map_err(|error| classify(&error))
     }
 
     async fn disconnect(&self) {
@@ -102,6 +88,12 @@ impl L2Store for RedisStore {
 }
 
 fn classify(error: &RedisError) -> L2Error {
+    // Each command of a pipeline has an error of its own, and the first is the cause.
+    let first = error
+        .clone()
+        .into_server_errors()
+        .and_then(|errors| Some(errors.first()?.1.clone().into()));
+    let error = first.as_ref().unwrap_or(error);
     let mut text = format!("Redis: {error}");
     // An unknown command comes back with its arguments, which may be a password or a value.
     text.truncate(text.find(", with args").unwrap_or(text.len()));

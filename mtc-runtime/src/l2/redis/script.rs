@@ -1,89 +1,111 @@
 //! Commands as calls of `transition.lua`, and its replies.
 
-use redis::{
-    Cmd, ErrorKind, InfoDict, Pipeline, RedisError, RedisResult, Script, Value,
-    aio::MultiplexedConnection,
-};
+use redis::{Cmd, ErrorKind, FromRedisValue, Pipeline, RedisError, RedisResult, Script, Value};
 use std::sync::LazyLock;
-use xxhash_rust::xxh3::xxh3_64;
 
+use super::connection::{self, Connection};
 use crate::{
-    l2::{Command, Reply},
+    l2::{Command, Reply, topology::Notice},
     protocol::{Answer, Change, Op, Record, Token},
 };
 
 const SOURCE: &str = include_str!("transition.lua");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 
-#[derive(Clone)]
-pub(super) struct Connection {
-    link: MultiplexedConnection,
-    /// Stands for the server's process, which a connection cannot outlive.
-    server: Token,
-}
-
-impl Connection {
-    pub async fn identify(mut link: MultiplexedConnection) -> RedisResult<Self> {
-        let info: InfoDict = redis::cmd("INFO").arg("server").query_async(&mut link).await?;
-        let mode: Option<String> = info.get("redis_mode").or_else(|| info.get("server_mode"));
-        if mode.is_some_and(|mode| mode != "standalone") {
-            return Err(
-                (ErrorKind::InvalidClientConfig, "Cluster and Sentinel are not supported").into()
-            );
-        }
-        let run: String = info.get("run_id").ok_or((ErrorKind::Client, "INFO gives no run_id"))?;
-        Ok(Self { link, server: Token(xxh3_64(run.as_bytes())) })
-    }
-}
-
 pub(super) async fn run(
     connection: &mut Connection,
     commands: &[Command],
 ) -> RedisResult<Vec<Reply>> {
-    let mut values = send(connection, commands, false).await?;
+    if let [heartbeat @ Command { op: Op::Ping { inherits }, .. }] = commands {
+        connection.inherit(inherits);
+        return Ok(vec![ping(connection, heartbeat).await?]);
+    }
+    run_scripts(connection, commands, Pipeline::new()).await?.into_iter().map(reply).collect()
+}
+
+/// The message goes out by itself, so that it also comes back from a server that has been demoted.
+async fn ping(connection: &mut Connection, heartbeat: &Command) -> RedisResult<Reply> {
+    let (channel, message) = message(connection, heartbeat);
+    let mut before = Pipeline::new();
+    before.cmd("PUBLISH").arg(channel).arg(message).add_command(connection::info());
+    let values = run_scripts(connection, std::slice::from_ref(heartbeat), before).await?;
+    let [published, info, note] = values.try_into().map_err(|_| unexpected())?;
+    published.extract_error()?;
+    let mut standing =
+        connection.standing(&FromRedisValue::from_redis_value(info.extract_error()?)?)?;
+    // The note's slot may be on its way to another server.
+    if notice(&note).is_none() {
+        let Value::BulkString(terms) = note.extract_error()? else { return Err(unexpected()) };
+        standing.inherited =
+            terms.as_chunks().0.iter().map(|term| u64::from_be_bytes(*term)).collect();
+        connection.inherit(&standing.inherited);
+    }
+    Ok(Reply::notice(Notice::Primary(standing)))
+}
+
+/// Gives a value for each command in `before`, and then for each of `commands`.
+async fn run_scripts(
+    connection: &mut Connection,
+    commands: &[Command],
+    before: Pipeline,
+) -> RedisResult<Vec<Value>> {
+    let skipped = before.len();
+    let mut values = send(connection, commands, before).await?;
     let unknown = |value: &Value| matches!(value, Value::ServerError(e) if e.code() == "NOSCRIPT");
     // Only what Redis did not run is sent again: a second run could undo another node's write.
     // If a later command ran, because someone loaded the script meanwhile, the order is lost too.
     if let Some(first) = values.iter().position(unknown)
-        && values[first..].iter().all(unknown)
+        && values[first..].iter().all(|value| unknown(value) || notice(value).is_some())
     {
         values.truncate(first);
-        values.extend(send(connection, commands.get(first..).unwrap_or_default(), true).await?);
+        let mut load = Pipeline::new();
+        load.cmd("EVAL").arg(SOURCE).arg(0);
+        let again = commands.get(first.saturating_sub(skipped)..).unwrap_or_default();
+        let mut later = send(connection, again, load).await?.into_iter();
+        later.next().map(Value::extract_error).transpose()?;
+        values.extend(later);
     }
-    values.into_iter().map(reply).collect()
+    Ok(values)
 }
 
-/// `EVAL` leaves the script with the server, so the first command's is enough for the rest.
 async fn send(
     connection: &mut Connection,
     commands: &[Command],
-    with_source: bool,
+    mut pipeline: Pipeline,
 ) -> RedisResult<Vec<Value>> {
-    let mut pipeline = Pipeline::new();
-    for (index, command) in commands.iter().enumerate() {
-        let (name, script) = if with_source && index == 0 {
-            ("EVAL", SOURCE)
-        } else {
-            ("EVALSHA", SCRIPT.get_hash())
-        };
-        let mut call = redis::cmd(name);
-        call.arg(script).arg(1).arg(command.key());
-        arguments(&mut call, command);
-        call.arg(&token(connection.server));
+    let (stamps, mut wanted) = (connection.stamps(), vec![true; pipeline.len()]);
+    for command in commands {
+        if command.asking {
+            pipeline.cmd("ASKING");
+            wanted.push(false);
+        }
+        let mut call = redis::cmd("EVALSHA");
+        call.arg(SCRIPT.get_hash()).arg(1).arg(command.key());
+        arguments(&mut call, &command.op, message(connection, command));
+        call.arg(&stamps);
         pipeline.add_command(call);
+        wanted.push(true);
     }
     if pipeline.is_empty() {
         return Ok(Vec::new());
     }
-    connection.link.send_packed_commands(&pipeline, 0, pipeline.len()).await
+    let mut values = connection.link.send_packed_commands(&pipeline, 0, pipeline.len()).await?;
+    let mut wanted = wanted.into_iter();
+    values.retain(|_| wanted.next() == Some(true));
+    Ok(values)
 }
 
-fn arguments(call: &mut Cmd, command: &Command) {
-    let (channel, message) = command.message().unwrap_or_default();
+fn message<'a>(connection: &Connection, command: &'a Command) -> (&'a str, Vec<u8>) {
+    let Some((channel, message)) = command.message() else { return Default::default() };
+    let publisher = connection.run.to_be_bytes();
+    (channel, [message, if connection.clustered { &publisher } else { &[] }].concat())
+}
+
+fn arguments(call: &mut Cmd, op: &Op, (channel, message): (&str, Vec<u8>)) {
     let mut named = |name: &str| {
-        call.arg(name).arg(channel).arg(message);
+        call.arg(name).arg(channel).arg(&message);
     };
-    match &command.op {
+    match op {
         Op::Read { lease, lease_for, generation, unusable } => {
             named("read");
             call.arg(&token(*lease)).arg(lease_for).arg(&token(*generation)).arg(&token(*unusable));
@@ -116,7 +138,7 @@ fn arguments(call: &mut Cmd, command: &Command) {
             named("rotate");
             call.arg(&token(*fresh)).arg(keep_for).arg(settle);
         }
-        Op::Ping => named("ping"),
+        Op::Ping { .. } => named("ping"),
     }
 }
 
@@ -137,9 +159,25 @@ fn answer(call: &mut Cmd, answer: &Answer) {
     call.arg(&*answer.body);
 }
 
+fn notice(value: &Value) -> Option<Notice> {
+    let Value::ServerError(error) = value else { return None };
+    let address = || Some(error.details()?.split_once(' ')?.1.to_owned());
+    match error.code() {
+        "MOVED" => address().map(Notice::Moved),
+        "ASK" => address().map(Notice::Migrating),
+        _ => None,
+    }
+}
+
 /// The client's own conversion errors would quote the reply, and with it a cached value.
+fn unexpected() -> RedisError {
+    (ErrorKind::UnexpectedReturnType, "unexpected reply").into()
+}
+
 fn reply(value: Value) -> RedisResult<Reply> {
-    let unexpected = || RedisError::from((ErrorKind::UnexpectedReturnType, "unexpected reply"));
+    if let Some(notice) = notice(&value) {
+        return Ok(Reply::notice(notice));
+    }
     let Value::Array(parts) = value.extract_error()? else { return Err(unexpected()) };
     let Ok([Value::Int(granted), Value::Int(now), Value::BulkString(record)]) =
         <[Value; 3]>::try_from(parts)
@@ -149,5 +187,5 @@ fn reply(value: Value) -> RedisResult<Reply> {
     let record =
         if record.is_empty() { Some(Record::default()) } else { Record::decode(record.into()) };
     let (now, record) = u64::try_from(now).ok().zip(record).ok_or_else(unexpected)?;
-    Ok(Reply { granted: granted == 1, now, record })
+    Ok(Reply::new(granted == 1, now, record))
 }

@@ -3,16 +3,33 @@
 --
 -- KEYS[1]  the key
 -- ARGV     operation, channel, message (both empty for none), the operation's own arguments, and
---          last 8 bytes that name this run of the server
+--          last the stamps that the server honours: 8 bytes for its own term, then any inherited
 -- Returns  granted (0 or 1), the time in milliseconds, and the record (empty if not asked for)
 
+-- Run without a key, the script is only loaded.
+if #KEYS == 0 then return 0 end
+
 local key, op, channel, message = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
-local server = ARGV[#ARGV]
+local stamps = ARGV[#ARGV]
+local own_stamp = string.sub(stamps, 1, 8)
 
 local PREAMBLE, HEADER, HEADER_LEN = 'mtc\1', '>c4BBi4I4I6I6I6I6c8c8c8', 62
 local ABSENT, VALUE, TOMBSTONE, MISSING, FENCE, GENERATION = 0, 1, 2, 3, 4, 5
 local NONE = '\0\0\0\0\0\0\0\0'
-local UNREADABLE_FENCE_MS = 300000
+local UNREADABLE_FENCE_MS, NOTE_S = 300000, 86400
+
+-- The key holds the stamps that a node has vouched for, for the other nodes to learn. Gives the
+-- inherited ones. It runs every command that a write needs: after DEL, a full Redis allows the SET.
+if op == 'ping' then
+  local note, own = redis.pcall('GET', key), PREAMBLE .. stamps
+  local agrees = type(note) == 'string' and string.sub(note, 1, 12) == string.sub(own, 1, 12)
+  if not agrees or #note < #own then note = own end
+  redis.call('TIME')
+  redis.call('DEL', key)
+  redis.call('GET', key)
+  if #note > 12 then redis.call('SET', key, note, 'EX', NOTE_S) else redis.call('SET', key, '', 'XX') end
+  return string.sub(note, 13)
+end
 
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
@@ -139,6 +156,12 @@ local function generation(token, settles_at, keep_for)
   return r
 end
 
+local function honoured(stamp)
+  for at = 1, #stamps, 8 do
+    if string.sub(stamps, at, at + 7) == stamp then return true end
+  end
+end
+
 local function open()
   local stored = redis.pcall('GET', key)
   if not stored then return blank(ABSENT) end
@@ -148,8 +171,8 @@ local function open()
   local r = decode(stored)
   if r and r.state == GENERATION then
     -- After a restart from a snapshot, or a failover, entries may be older than writes that were
-    -- acknowledged. A generation that another run of a server made is void, and with it they are.
-    if r.serial ~= server then r = nil else r.serial = NONE end
+    -- acknowledged. A generation from another term is void, and with it they are.
+    if honoured(r.serial) then r.serial = NONE else r = nil end
   end
   if r and (r.state == GENERATION) == (op == 'generation' or op == 'rotate') then return r end
   return fence(nil, 0, now + UNREADABLE_FENCE_MS)
@@ -248,15 +271,8 @@ local function rotate()
   return generation(ARGV[4], now + tonumber(ARGV[6]), tonumber(ARGV[5])), true
 end
 
--- Runs the commands that a write needs, to no effect. After DEL, a full Redis allows the SET.
-local function ping()
-  redis.call('DEL', key)
-  redis.call('SET', key, '', 'XX')
-  return nil, false
-end
-
 local function set(r, kept_until)
-  local bytes = encode(r, r.state == GENERATION and server)
+  local bytes = encode(r, r.state == GENERATION and own_stamp)
   return redis.pcall('SET', key, bytes, 'PXAT', string.format('%.0f', kept_until))
 end
 
@@ -283,7 +299,7 @@ end
 
 local transitions = {
   read = read, renew = renew, fill = fill, put = write, delete = write, invalidate = write,
-  generation = keep_generation, rotate = rotate, ping = ping,
+  generation = keep_generation, rotate = rotate,
 }
 
 local held = aged(open())

@@ -70,7 +70,7 @@ impl Key {
     }
 
     fn cell(&self) -> Cell {
-        let record = step(self.stored.clone(), &Op::Ping, self.now).record;
+        let record = step(self.stored.clone(), &Op::Ping { inherits: Vec::new() }, self.now).record;
         (record.state, record.version)
     }
 }

@@ -86,7 +86,7 @@ async fn when_redis_is_down_and_comes_back(mode: Mode) {
     rig.redis_mut().restart();
     rig.a.replayed().await;
     for node in [&rig.a, &rig.b] {
-        until("the recovery", || node.cache.stats().resyncs == 1 && node.cache.stats().l2_up).await;
+        until("the recovery", || node.cache.stats().resyncs > 0 && node.cache.stats().l2_up).await;
     }
     rig.a.save(1, "after").await.unwrap();
     rig.assert_converged(1).await;

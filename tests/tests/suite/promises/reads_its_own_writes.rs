@@ -80,18 +80,16 @@ async fn after_a_write_that_failed_but_committed(mode: Mode) {
 }
 
 #[tokio::test]
-async fn when_redis_goes_back_to_a_snapshot_during_the_load() {
-    let mut rig = Rig::racing(Mode::L2Only).await;
+async fn when_the_entry_goes_back_to_an_older_one_during_the_load() {
+    let rig = Rig::racing(Mode::L2Only).await;
     rig.a.version(1).await;
-    rig.redis().run("SAVE");
+    let key = rig.redis().entry_keys().remove(0);
+    let older: Vec<u8> = rig.redis().ask(&format!("GET {key}"));
     rig.a.touch(1).await.unwrap();
     let loaded = rig.db.hold(Point::Loaded);
     let read = rig.a.spawn_read(1);
     loaded.reached().await;
-    rig.redis_mut().restart();
-    until("the outage", || !rig.a.cache.stats().l2_up || rig.a.cache.stats().resyncs == 1).await;
-    rig.a.version(2).await;
-    rig.a.replayed().await;
+    rig.redis().run_with(&format!("SET {key}"), &older);
     loaded.open();
     assert_eq!((read.await.unwrap(), rig.a.stats().l2_stores_rejected), (Some(2), 1));
 }

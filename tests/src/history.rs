@@ -1,14 +1,14 @@
 //! What happened in a run, and whether the promises allow it.
 
-use std::fmt;
+use std::{collections::HashMap, fmt};
 
-/// Milliseconds of virtual time, and then a count that orders the events within one.
+/// Milliseconds, and then a count that orders the events within one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct At(pub u64, pub u64);
 
 const MAX_STALENESS_MS: u64 = 1_000;
 
-/// A change of one row. Its place in the history is its number.
+/// A change of one row. Its place in the history is its number, and later changes of a row have higher ones.
 #[derive(Debug)]
 pub struct Commit {
     pub id: i64,
@@ -32,7 +32,6 @@ pub struct Write {
 #[derive(Debug)]
 pub struct Read {
     pub node: usize,
-    #[expect(dead_code, reason = "it is for the printed history")]
     pub how: &'static str,
     pub id: i64,
     pub began: At,
@@ -48,41 +47,56 @@ pub struct History {
     pub writes: Vec<Write>,
     pub reads: Vec<Read>,
     pub faults: Vec<(At, String)>,
+    pub handovers: usize,
+}
+
+/// What the checker makes of one read.
+pub struct Verdict<'a> {
+    pub read: &'a Read,
+    /// How long before the read a write had returned that it did not see.
+    pub stale_ms: u64,
+    /// The promise that it broke, and how.
+    pub breach: Option<String>,
 }
 
 impl History {
     /// Convergence is the case of bounded staleness that the reads at the end of a run make, once
     /// every write of a living node has reached L2.
     pub fn check(&self) -> Result<(), String> {
-        for read in &self.reads {
-            let commits = || {
-                self.commits
-                    .iter()
-                    .enumerate()
-                    .filter(|(_, commit)| commit.id == read.id && commit.at < read.ended)
-            };
-            let shown = commits()
-                .rfind(|(number, commit)| read.saw.map_or(!commit.exists, |saw| saw == *number));
-            let Some((shown, _)) = shown else {
-                return Err(format!(
-                    "\"returns what the method returned\": {read:?} was never committed"
+        self.verdicts().find_map(|verdict| verdict.breach).map_or(Ok(()), Err)
+    }
+
+    pub fn verdicts(&self) -> impl Iterator<Item = Verdict<'_>> {
+        let mut by_row = HashMap::<_, Vec<_>>::new();
+        for (number, commit) in self.commits.iter().enumerate() {
+            by_row.entry(commit.id).or_default().push((number, commit));
+        }
+        self.reads
+            .iter()
+            .map(move |read| self.judge(read, by_row.get(&read.id).map_or(&[], Vec::as_slice)))
+    }
+
+    fn judge<'a>(&self, read: &'a Read, commits: &[(usize, &Commit)]) -> Verdict<'a> {
+        let mut verdict = Verdict { read, stale_ms: 0, breach: None };
+        for (number, commit) in commits.iter().rev().filter(|(_, commit)| commit.at < read.ended) {
+            if read.saw.map_or(!commit.exists, |saw| saw == *number) {
+                return verdict;
+            }
+            let Some(write) = commit.write.map(|write| &self.writes[write]) else { continue };
+            let returned = write.returned.filter(|at| commit.at < *at && *at < read.began);
+            let own = write.node == read.node && returned.is_some();
+            let overdue = write.reached.is_some_and(|at| at.0 + MAX_STALENESS_MS <= read.began.0);
+            verdict.stale_ms = verdict.stale_ms.max(returned.map_or(0, |at| read.began.0 - at.0));
+            if own || overdue {
+                let promise = if own { "reads its own writes" } else { "bounded staleness" };
+                verdict.breach = Some(format!(
+                    "\"{promise}\": {read:?} missed commit {number}, {commit:?} by {write:?}"
                 ));
-            };
-            for (number, commit) in commits().filter(|(number, _)| *number > shown) {
-                let Some(write) = commit.write.map(|write| &self.writes[write]) else { continue };
-                let own = write.node == read.node
-                    && write.returned.is_some_and(|at| commit.at < at && at < read.began);
-                let overdue =
-                    write.reached.is_some_and(|at| at.0 + MAX_STALENESS_MS <= read.began.0);
-                if own || overdue {
-                    let promise = if own { "reads its own writes" } else { "bounded staleness" };
-                    return Err(format!(
-                        "\"{promise}\": {read:?} missed commit {number}, {commit:?} by {write:?}"
-                    ));
-                }
             }
         }
-        Ok(())
+        verdict.breach =
+            Some(format!("\"returns what the method returned\": {read:?} was never committed"));
+        verdict
     }
 }
 
@@ -113,7 +127,7 @@ fn the_checker_draws_the_line_where_the_promises_do() {
             commits: vec![commit(0, true, None), commit(10, false, Some(0))],
             writes: vec![Write { node: 0, returned: Some(At(20, 0)), reached: Some(At(500, 0)) }],
             reads: vec![Read { node, how: "", id: 1, began, ended, saw, loaded: false }],
-            faults: Vec::new(),
+            ..History::default()
         };
         history.check().err().map(|breach| breach.split('"').nth(1).unwrap().to_owned())
     };

@@ -1,0 +1,193 @@
+//! Takes commands to the servers that have their keys, all at once, and gathers the replies.
+
+use futures_util::future::join_all;
+use std::{sync::Arc, time::Duration};
+
+use super::{Link, Node, Server};
+use crate::{
+    clock::Moment,
+    l2::{Command, CommandKind, Reply, topology::Notice},
+    protocol::Op,
+};
+
+/// Redis runs this many scripts in a small part of the default timeout.
+pub(crate) const ROUND_TRIP_COMMANDS: usize = 2_500;
+/// And takes in this many bytes.
+const ROUND_TRIP_BYTES: usize = 4 << 20;
+
+/// One for each command. `None` if it may or may not have run, or its reply is not to be believed.
+pub(crate) type Replies = Vec<Option<Reply>>;
+
+/// Cuts commands into round trips.
+pub(crate) fn round_trips(mut commands: &[Command]) -> impl Iterator<Item = &[Command]> {
+    std::iter::from_fn(move || {
+        let mut bytes = 0;
+        let fitting = commands.iter().take(ROUND_TRIP_COMMANDS).take_while(|command| {
+            let earlier = bytes;
+            bytes += command.op.body_len();
+            earlier < ROUND_TRIP_BYTES
+        });
+        commands.split_off(..fitting.count()).filter(|round_trip| !round_trip.is_empty())
+    })
+}
+
+impl Node {
+    /// [`exchange`](Self::exchange) for a caller on any thread, within the time that its call has left.
+    pub async fn ask(
+        self: &Arc<Self>,
+        commands: Vec<Command>,
+        began: Moment,
+        budget: &mut Duration,
+    ) -> Replies {
+        let (node, limit, count) = (Arc::clone(self), *budget, commands.len());
+        let worth_trying = |link: &Link| {
+            let routes = link.routes.load();
+            let owners = commands.iter().filter_map(|command| routes.owner(command.partition));
+            self.executor.can_be_awaited() && { owners }.any(|server| server.admits())
+        };
+        if self.link.as_ref().is_some_and(worth_trying) {
+            let round_trips = u32::try_from(round_trips(&commands).count()).unwrap_or(u32::MAX);
+            let exchange = self.executor.spawn(async move {
+                let sent = node.now();
+                let replies = node.exchange(node.link.as_ref()?, &commands, began, limit).await;
+                Some((replies, node.now().since(sent)))
+            });
+            if let Ok(Some(Some((replies, took)))) = exchange.await {
+                *budget = limit.saturating_sub(took / round_trips);
+                return replies;
+            }
+        }
+        vec![None; count]
+    }
+
+    /// One round trip to each server whose breaker is shut, or for very many commands several with a
+    /// `limit` each. Commands of one partition keep their order. Runs on the executor.
+    ///
+    /// `began` is from before the caller looked at what is pending.
+    pub async fn exchange(
+        &self,
+        link: &Link,
+        commands: &[Command],
+        began: Moment,
+        limit: Duration,
+    ) -> Replies {
+        let (routes, sent) = (link.routes.load_full(), self.now());
+        let owners: Vec<_> =
+            commands.iter().map(|command| routes.owner(command.partition)).collect();
+        let mut replies = self.scatter(link, commands, &owners, limit).await;
+
+        let (mut places, mut again, mut servers) = (Vec::new(), Vec::new(), Vec::new());
+        for (place, (command, reply)) in commands.iter().zip(&mut replies).enumerate() {
+            let Some(notice) = reply.take_if(|reply| reply.notice.is_some()).and_then(|r| r.notice)
+            else {
+                continue;
+            };
+            let (address, asking) = match *notice {
+                Notice::Moved(address) => (address, false),
+                Notice::Migrating(address) => (address, true),
+                Notice::Primary(_) => continue,
+            };
+            if !asking {
+                link.locate_now.notify_one();
+            }
+            // An entry counts only with a generation from its own server, and only once this node has
+            // taken in that the partition is there. So a lookup that is redirected is a failed one.
+            if is_lookup(command) {
+                continue;
+            }
+            places.push(place);
+            again.push(Command { asking, ..command.clone() });
+            servers.push(routes.named(&address));
+        }
+        let left = limit.saturating_sub(self.now().since(sent));
+        for (place, reply) in
+            places.into_iter().zip(self.scatter(link, &again, &servers, left).await)
+        {
+            replies[place] = reply.filter(|reply| reply.notice.is_none());
+        }
+
+        for (command, reply) in commands.iter().zip(&mut replies) {
+            reply.take_if(|reply| {
+                let deposed = reply.as_of + self.settings.max_staleness <= sent;
+                (deposed && is_lookup(command)) || link.moved_since(command.partition, began)
+            });
+        }
+        replies
+    }
+
+    /// Sends each command to the server in its place.
+    async fn scatter(
+        &self,
+        link: &Link,
+        commands: &[Command],
+        servers: &[Option<&Arc<Server>>],
+        limit: Duration,
+    ) -> Replies {
+        let mut shares: Vec<(&Arc<Server>, Vec<usize>)> = Vec::new();
+        for (place, server) in servers.iter().enumerate() {
+            let Some(server) = *server else { continue };
+            match shares.iter_mut().find(|share| Arc::ptr_eq(share.0, server)) {
+                Some((_, places)) => places.push(place),
+                None => shares.push((server, vec![place])),
+            }
+        }
+        let mut replies = vec![None; commands.len()];
+        let visits = shares.iter().map(async |(server, places)| {
+            if places.len() == commands.len() {
+                return self.visit(link, server, commands, limit).await;
+            }
+            let share: Vec<_> = places.iter().map(|place| commands[*place].clone()).collect();
+            self.visit(link, server, &share, limit).await
+        });
+        for ((_, places), answered) in shares.iter().zip(join_all(visits).await) {
+            for (place, reply) in places.iter().zip(answered) {
+                replies[*place] = Some(reply);
+            }
+        }
+        replies
+    }
+
+    /// Gives the replies up to the first round trip that fails.
+    async fn visit(
+        &self,
+        link: &Link,
+        server: &Server,
+        commands: &[Command],
+        limit: Duration,
+    ) -> Vec<Reply> {
+        let mut replies = Vec::new();
+        // A call that another server has left no time must not open this one's breaker.
+        if !server.admits() || limit.is_zero() {
+            return replies;
+        }
+        for round_trip in round_trips(commands) {
+            match server.send(round_trip, limit).await {
+                Ok(answered) => replies.extend(answered),
+                Err(error) => {
+                    server.failed(&error);
+                    break;
+                }
+            }
+        }
+        let as_of = link.primary_as_of(server).unwrap_or_default();
+        let can_be_deposed = server.health.borrow().term.is_some();
+        for (command, reply) in commands.iter().zip(&mut replies) {
+            reply.as_of = as_of;
+            // Noted before `exchange` looks for a move, so that either it or the move sees the write.
+            if let Some(target) =
+                command.target.filter(|_| can_be_deposed && reply.notice.is_none())
+            {
+                let floor = match &command.op {
+                    Op::Write { change, .. } => change.floor(),
+                    _ => None,
+                };
+                server.taken.lock().push(self.now(), (target, floor));
+            }
+        }
+        replies
+    }
+}
+
+fn is_lookup(command: &Command) -> bool {
+    matches!(command.kind(), CommandKind::Read | CommandKind::Generation)
+}

@@ -1,0 +1,138 @@
+//! One primary of L2, and the breaker on it.
+
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use std::{panic::AssertUnwindSafe, time::Duration};
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
+
+use super::journal::Journal;
+use crate::{
+    clock::Moment,
+    l2::{Command, L2Error, L2Store, Reply, topology::Standing},
+    protocol::{Id, Target, Token},
+    settings::Settings,
+};
+
+/// Standings come a few times a second, and are kept for seconds.
+const MOST_STANDINGS: usize = 1_000;
+
+pub(crate) struct Server {
+    /// Empty unless a topology names it.
+    pub address: String,
+    pub store: Box<dyn L2Store>,
+    pub health: watch::Sender<Health>,
+    /// Leases that it may have granted and could not be told to end. Releasing them when it is back
+    /// spares other nodes the wait for them to lapse.
+    pub unreleased: Mutex<Vec<(Id, Token)>>,
+    /// This node's writes that it has taken, with their floors.
+    pub taken: Mutex<Journal<(Target, Option<i64>)>>,
+    /// Every node's writes that it has announced.
+    pub announced: Mutex<Journal<Target>>,
+    /// What it said of itself, by the time that the heartbeat was sent.
+    pub standings: Mutex<Journal<Standing>>,
+    pub resubscribe: Notify,
+    /// Cancelled when it is no longer a primary.
+    pub retired: CancellationToken,
+    breaker: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Health {
+    /// Set by a heartbeat that it took, and cleared by any failure.
+    pub up: bool,
+    /// When the present connection was made; `NEVER` while one is being made.
+    pub connected_at: Moment,
+    /// Its term, as of the last heartbeat that it took. `None` for a store that has no terms.
+    pub term: Option<u64>,
+    /// When the last heartbeat was sent that it took on the present connection. It was a primary
+    /// then. `NEVER` for a store that has no terms.
+    pub confirmed_at: Option<Moment>,
+    /// The present subscription, if there is one.
+    pub subscription: Option<Token>,
+    /// When the last heartbeat was sent that has come back.
+    pub heard_at: Option<Moment>,
+    /// The latest failure, of either connection.
+    pub failure: Option<L2Error>,
+}
+
+impl Server {
+    pub fn new(address: String, store: Box<dyn L2Store>, settings: &Settings) -> Self {
+        Self {
+            address,
+            store,
+            health: watch::Sender::default(),
+            unreleased: Mutex::default(),
+            taken: Mutex::new(Journal::new(settings.outbox_capacity)),
+            announced: Mutex::new(Journal::new(settings.outbox_capacity)),
+            standings: Mutex::new(Journal::new(MOST_STANDINGS)),
+            resubscribe: Notify::new(),
+            retired: CancellationToken::new(),
+            breaker: settings.breaker,
+        }
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.health.borrow().up
+    }
+
+    /// Whether a call should try it.
+    pub fn admits(&self) -> bool {
+        !self.breaker || self.is_up()
+    }
+
+    /// One round trip, whatever the breaker says. Runs on the executor.
+    pub async fn send(&self, commands: &[Command], limit: Duration) -> Result<Vec<Reply>, L2Error> {
+        let replies = bounded(limit, self.store.execute(commands)).await?;
+        let complete = replies.len() == commands.len();
+        complete.then_some(replies).ok_or_else(|| L2Error::unavailable("wrong number of replies"))
+    }
+
+    /// Opens the breaker, and logs each cause once in a row. A full store stays in use: it still
+    /// answers reads, and says no at once.
+    pub fn failed(&self, error: &L2Error) {
+        let full = matches!(error, L2Error::Full(_));
+        let mut news = false;
+        self.health.send_if_modified(|health| {
+            let went_down = health.up && !full;
+            let kind = std::mem::discriminant;
+            news = went_down || health.failure.as_ref().map(kind) != Some(kind(error));
+            health.up &= full;
+            health.failure = Some(error.clone());
+            news
+        });
+        let server = self.name();
+        if news && full {
+            tracing::warn!(server, "L2 is full, so misses go to the database: {error}");
+        } else if news {
+            tracing::warn!(server, "L2 is down; reads go to the database and writes wait: {error}");
+        }
+    }
+
+    /// Closes the breaker, and tells whether it was open.
+    pub fn recovered(&self) -> bool {
+        let was_down =
+            self.health.send_if_modified(|health| !std::mem::replace(&mut health.up, true));
+        if was_down {
+            tracing::info!(server = self.name(), "L2 is up");
+        }
+        was_down
+    }
+
+    /// For logs.
+    pub fn name(&self) -> Option<&str> {
+        Some(&*self.address).filter(|address| !address.is_empty())
+    }
+}
+
+/// Gives a store's future a time limit, and keeps a panic in it from losing the write that waits.
+pub(crate) async fn bounded<T>(
+    limit: Duration,
+    future: impl Future<Output = Result<T, L2Error>>,
+) -> Result<T, L2Error> {
+    match tokio::time::timeout(limit, AssertUnwindSafe(future).catch_unwind()).await {
+        Ok(Ok(outcome)) => outcome,
+        Ok(Err(_)) => Err(L2Error::unavailable("the store panicked")),
+        Err(_) => Err(L2Error::unavailable(format_args!("no answer within {limit:.0?}"))),
+    }
+}
