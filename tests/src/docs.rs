@@ -17,5 +17,6 @@ pages! {
     guarantees: "docs/guarantees.md",
     guide: "docs/guide.md",
     outbox: "docs/outbox.md",
+    topologies: "docs/topologies.md",
     testing: "docs/testing.md",
 }

@@ -2,6 +2,7 @@
 //! broken, and nodes that put them together.
 
 mod db;
+mod deployment;
 #[cfg(doctest)]
 mod docs;
 mod faults;
@@ -13,6 +14,7 @@ mod redis_server;
 mod rig;
 
 pub use db::{Db, DbError, Point, User};
+pub use deployment::Deployment;
 pub use faults::{At, Faults};
 pub use gate::{Gate, Gates};
 pub use mariadb::MariaDb;

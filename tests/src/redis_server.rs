@@ -4,6 +4,7 @@ use redis::{Connection, FromRedisValue};
 use rustix::process::{Pid, Signal, kill_process};
 use std::{
     process::{Child, Command, Stdio},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 use tempfile::TempDir;
@@ -11,9 +12,12 @@ use tempfile::TempDir;
 /// Stopped when it is dropped.
 pub struct Redis {
     pub port: u16,
+    /// Where other servers of a Cluster reach it.
+    pub bus_port: u16,
     /// Ends with the option that takes the port.
     options: String,
     process: Option<Child>,
+    frozen: AtomicBool,
     folder: TempDir,
 }
 
@@ -29,16 +33,24 @@ impl Redis {
         Self::start_in(folder, &format!("{files} --port 0 --tls-port"))
     }
 
-    pub fn start_in_cluster_mode() -> Self {
-        let options = format!("--cluster-enabled yes --cluster-port {} --port", crate::free_port());
-        Self::start_in(tempfile::tempdir().unwrap(), &options)
+    pub fn start_with(options: &str) -> Self {
+        Self::start_in(tempfile::tempdir().unwrap(), &format!("{options} --port"))
+    }
+
+    /// `settings` are the lines of its configuration file.
+    pub fn start_sentinel(settings: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("sentinel.conf"), settings).unwrap();
+        Self::start_in(folder, "sentinel.conf --sentinel --port")
     }
 
     fn start_in(folder: TempDir, options: &str) -> Self {
-        let mut redis = Self { port: 0, options: options.to_owned(), process: None, folder };
+        let options = options.to_owned();
+        let mut redis =
+            Self { port: 0, bus_port: 0, options, process: None, frozen: false.into(), folder };
         // Another test may take the port between its release here and the server's start.
         for _ in 0..10 {
-            redis.port = crate::free_port();
+            (redis.port, redis.bus_port) = (crate::free_port(), crate::free_port());
             if redis.launch() {
                 return redis;
             }
@@ -55,8 +67,9 @@ impl Redis {
     fn launch(&mut self) -> bool {
         let program = std::env::var("MTC_REDIS_SERVER").unwrap_or("redis-server".into());
         let mut command = Command::new(&program);
-        command.args(["--bind", "127.0.0.1", "--save", ""]);
         command.args(self.options.split(' ')).arg(self.port.to_string());
+        command.args(["--bind", "127.0.0.1", "--save", "", "--cluster-port"]);
+        command.arg(self.bus_port.to_string());
         command
             .args(["--unixsocket", "redis.sock"])
             .current_dir(&self.folder)
@@ -83,6 +96,10 @@ impl Redis {
         }
     }
 
+    pub fn is_running(&self) -> bool {
+        self.process.is_some() && !self.frozen.load(Relaxed)
+    }
+
     /// Its sockets stay open, and it answers nothing.
     pub fn freeze(&self) {
         self.signal(Signal::STOP);
@@ -93,6 +110,7 @@ impl Redis {
     }
 
     fn signal(&self, signal: Signal) {
+        self.frozen.store(signal == Signal::STOP, Relaxed);
         kill_process(Pid::from_child(self.process.as_ref().unwrap()), signal).unwrap();
     }
 
@@ -115,7 +133,10 @@ impl Redis {
     /// Runs a command whose words are separated by spaces.
     pub fn ask<T: FromRedisValue>(&self, words: &str) -> T {
         let words: Vec<_> = words.split(' ').collect();
-        redis::cmd(words[0]).arg(&words[1..]).query(&mut self.connect()).unwrap()
+        redis::cmd(words[0])
+            .arg(&words[1..])
+            .query(&mut self.connect())
+            .unwrap_or_else(|error| panic!("{words:?}: {error}"))
     }
 
     pub fn run(&self, words: &str) {
@@ -125,6 +146,15 @@ impl Redis {
     pub fn run_with(&self, words: &str, last: &[u8]) {
         let words: Vec<_> = words.split(' ').collect();
         redis::cmd(words[0]).arg(&words[1..]).arg(last).exec(&mut self.connect()).unwrap();
+    }
+
+    /// One field of `INFO`; empty if there is none.
+    pub fn info(&self, field: &str) -> String {
+        // A Sentinel ends a server's connections as it gives it another role.
+        let mut attempts =
+            (0..3).map(|_| redis::cmd("INFO").arg("all").query(&mut self.try_connect()?).ok());
+        let info: redis::InfoDict = attempts.find_map(|info| info).expect("INFO fails");
+        info.get(field).unwrap_or_default()
     }
 
     pub fn entry_keys(&self) -> Vec<String> {

@@ -1,0 +1,252 @@
+use mtc_runtime::{Cache, Region, Tag, cached_read};
+use mtc_tests::{DbError, Deployment, Node, Redis, USERS, User, until};
+use std::time::Duration;
+
+use crate::{IDS, STEADY, Site, find_many, heard, patient, refusal};
+
+/// The slots of the first of three primaries.
+const FIRST_SHARD: std::ops::Range<usize> = 0..5_461;
+
+#[tokio::test]
+async fn nodes_share_entries_on_every_primary_and_hear_each_write_once() {
+    let (cluster, site) = (Deployment::cluster(false, STEADY), Site::new());
+    // One server is enough to find the others.
+    let a = site.node_from(patient().redis_cluster([cluster.servers[2].url()])).await;
+    let b = site.node(&cluster).await;
+    let ids = Vec::from_iter(IDS);
+    assert_eq!(find_many(&a, &ids).await.unwrap(), find_many(&b, &ids).await.unwrap());
+    assert_eq!((site.db.loads(), b.stats().l2_hits), (1, 300));
+    assert!(cluster.servers.iter().all(|server| (70..130).contains(&server.entry_keys().len())));
+
+    for id in IDS {
+        a.save(id, "second").await.unwrap();
+    }
+    heard(&b, 300).await;
+    assert_eq!((site.loads(&b).await, b.cache.stats().messages_received), (0, 300));
+
+    for id in IDS {
+        site.db.put(id, "third");
+    }
+    a.cache.scope(USERS.clear()).await;
+    heard(&b, 300 + 128).await;
+    assert_eq!((site.loads(&b).await, site.loads(&a).await), (300, 0));
+
+    for node in [a, b] {
+        node.cache.shutdown().await;
+    }
+    until("the end of all connections", || {
+        cluster.servers.iter().all(|server| server.clients() == 0)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_tag_voids_entries_on_other_primaries() {
+    static EARLY: Region<i64, User> = Region::new("early");
+    static LATE: Region<i64, User> = Region::new("late");
+    static GROUP: Tag<i64> = Tag::new("group");
+
+    #[cached_read(EARLY, key = id, tags = [GROUP.of(id % 10)], cache = node.cache, skip(node))]
+    async fn early(node: &Node, id: i64) -> Result<Option<User>, DbError> {
+        node.db.select(id).await
+    }
+
+    #[cached_read(LATE, key = id, tags = [GROUP.of(ret.id % 10)], cache = node.cache, skip(node))]
+    async fn late(node: &Node, id: i64) -> Result<Option<User>, DbError> {
+        node.db.select(id).await
+    }
+
+    let (cluster, site) = (Deployment::cluster(false, STEADY), Site::new());
+    let (a, b) = (site.node(&cluster).await, site.node(&cluster).await);
+    let loads = async |node| {
+        let before = site.db.loads();
+        for id in IDS {
+            let answers = [early(node, id).await.unwrap(), late(node, id).await.unwrap()];
+            assert_eq!(answers, [site.db.row(id), site.db.row(id)]);
+        }
+        site.db.loads() - before
+    };
+    assert_eq!(loads(&a).await, 600);
+    // A tag that is new to Redis may keep the load that began with it from being stored.
+    loads(&a).await;
+    assert_eq!(loads(&b).await, 0);
+    for id in IDS.step_by(10) {
+        site.db.put(id, "second");
+    }
+    a.cache.scope(GROUP.invalidate(0)).await;
+    heard(&b, 1).await;
+    assert_eq!(loads(&b).await, 60);
+}
+
+#[tokio::test]
+async fn a_dead_shard_costs_only_its_own_keys() {
+    let (mut cluster, site) = (Deployment::cluster(false, STEADY), Site::new());
+    let a = site.node_from(cluster.configure(patient()).l2_only()).await;
+    site.loads(&a).await;
+    let lost = cluster.servers[0].entry_keys().len();
+    cluster.servers[0].stop();
+    assert_eq!(site.loads(&a).await, lost);
+    let before = a.stats();
+    assert_eq!(find_many(&a, &Vec::from_iter(IDS)).await.unwrap().len(), 300);
+    assert_eq!(a.stats().l2_hits - before.l2_hits, 300 - lost as u64);
+
+    for id in IDS {
+        a.save(id, "second").await.unwrap();
+    }
+    assert_eq!((a.stats().outbox_depth, site.loads(&a).await), (lost as u64, lost));
+
+    // A clear waits for the dead shard alone, and does not empty the others again meanwhile.
+    a.cache.scope(USERS.clear()).await;
+    assert_eq!((site.loads(&a).await, site.loads(&a).await), (300, lost));
+    let late = cluster.configure(patient()).l2_only().build().await.unwrap();
+    assert_eq!(site.loads(&Node { cache: late, ..a.clone() }).await, lost);
+
+    cluster.servers[0].restart();
+    a.replayed().await;
+    assert_eq!((site.loads(&a).await, site.loads(&a).await), (lost, 0));
+}
+
+#[tokio::test]
+async fn an_outbox_that_overflows_for_one_shard_clears_no_other() {
+    let (mut cluster, site) = (Deployment::cluster(false, STEADY), Site::new());
+    let a = site.node_from(cluster.configure(patient()).l2_only().outbox_capacity(1)).await;
+    site.loads(&a).await;
+    let lost = cluster.servers[0].entry_keys().len();
+    cluster.servers[0].stop();
+    for id in IDS {
+        a.save(id, "second").await.unwrap();
+    }
+    assert_eq!(site.loads(&a).await, lost);
+    cluster.servers[0].restart();
+    a.replayed().await;
+    assert_eq!(site.loads(&a).await, lost);
+}
+
+#[tokio::test]
+async fn a_frozen_shard_opens_no_breaker_but_its_own() {
+    let (cluster, site) = (Deployment::cluster(false, STEADY), Site::new());
+    let builder = cluster.configure(patient()).l2_only().l2_timeout(Duration::from_secs(2));
+    let a = site.node_from(builder).await;
+    site.loads(&a).await;
+    let lost = cluster.servers[0].entry_keys().len();
+    cluster.servers[0].freeze();
+    // The batch has no time left to store the rows that it finds missing on the other shards.
+    assert_eq!(find_many(&a, &Vec::from_iter(0..400)).await.unwrap().len(), 300);
+    assert_eq!(a.stats().l2_hits, 300 - lost as u64);
+    assert_eq!(site.loads(&a).await, lost);
+    cluster.servers[0].thaw();
+    a.replayed().await;
+    assert_eq!(site.loads(&a).await, 0);
+}
+
+#[tokio::test]
+async fn resharding_to_a_new_primary_loses_no_write_and_spares_the_slots_that_stay() {
+    let (mut cluster, site) = (Deployment::cluster(false, STEADY), Site::new());
+    let (a, b) = (site.node(&cluster).await, site.node(&cluster).await);
+    site.loads(&a).await;
+    let heir = cluster.add_server(|_| ());
+    cluster.settle();
+    for node in [&a, &b] {
+        until("the news of the new primary", || node.cache.stats().resyncs > 0).await;
+    }
+    until("both nodes", || cluster.servers[heir].ask::<Vec<String>>("PUBSUB CHANNELS").len() == 3)
+        .await;
+    site.loads(&b).await;
+    let slots = &cluster.used_slots(FIRST_SHARD)[..10];
+    for slot in slots {
+        cluster.migrate(*slot, heir);
+    }
+    let moved = cluster.servers[heir].entry_keys().len();
+
+    // The slots are still open. Writes follow their keys, and are announced from there.
+    for id in IDS {
+        a.save(id, "second").await.unwrap();
+    }
+    assert_eq!(a.stats().l2_writes_failed, 0);
+    heard(&b, 300).await;
+    assert_eq!(site.loads(&b).await, moved);
+
+    for slot in slots {
+        cluster.close_slot(*slot, heir);
+    }
+    cluster.settle();
+    assert_eq!(site.loads_of_a_newcomer(&cluster).await, moved);
+    for id in IDS {
+        b.save(id, "third").await.unwrap();
+    }
+    site.converges(&a).await;
+}
+
+#[tokio::test]
+async fn an_acl_user_needs_the_documented_rights_and_is_told_of_each_that_it_lacks() {
+    const RIGHTS: &str = "~mtc:* &mtc:* +eval +evalsha +get +set +del +time +info +publish +subscribe +cluster|nodes +cluster|slots";
+    let page = include_str!("../../../docs/configuration.md");
+    assert!(RIGHTS.split(' ').chain(["+asking"]).all(|right| page.contains(right)));
+    let (cluster, site) = (Deployment::cluster(false, STEADY), Site::new());
+    let grant = |rights: &str| {
+        for server in &cluster.servers {
+            server.run(&format!("ACL SETUSER app reset on >hunter2 +asking {rights}"));
+            server.run("SCRIPT FLUSH");
+        }
+    };
+    let builder = || cluster.configure(patient()).redis_username("app").redis_password("hunter2");
+    for lacking in RIGHTS.split(' ') {
+        grant(&RIGHTS.split(' ').filter(|right| *right != lacking).collect::<Vec<_>>().join(" "));
+        let refusal = refusal(builder()).await;
+        assert!(
+            refusal.starts_with("cache setting `redis_cluster`: Redis: "),
+            "{lacking}: {refusal}"
+        );
+    }
+    grant(RIGHTS);
+    assert!(
+        refusal(builder().redis_password("hunter3")).await.contains("invalid username-password")
+    );
+    let a = site.node_from(builder()).await;
+    site.loads(&a).await;
+    let slot = cluster.used_slots(FIRST_SHARD)[0];
+    cluster.migrate(slot, 1);
+    for id in IDS {
+        a.save(id, "second").await.unwrap();
+    }
+    assert_eq!(a.stats().l2_writes_failed, 0);
+}
+
+#[tokio::test]
+async fn the_wrong_kind_of_server_is_refused_with_the_setting_that_fits() {
+    let standalone = Redis::start();
+    let clustered = Redis::start_with("--cluster-enabled yes");
+    let sentinel =
+        Redis::start_sentinel(&format!("sentinel monitor main 127.0.0.1 {} 1", standalone.port));
+    for (builder, cause) in [
+        (patient().redis(clustered.url()), "use `redis_cluster`"),
+        (patient().redis(sentinel.url()), "use `redis_sentinel`"),
+        (patient().redis_cluster([standalone.url()]), "not part of a Cluster"),
+        (patient().redis_cluster([sentinel.url()]), "use `redis_sentinel`"),
+        (patient().redis_sentinel([standalone.url()], "main"), "not a Sentinel"),
+        (patient().redis_sentinel([sentinel.url()], "mian"), "no primary of that name"),
+        (patient().redis_sentinel([sentinel.url()], " "), "name is empty"),
+        (patient().redis_cluster([format!("{}/1", clustered.url())]), "no database but 0"),
+        (patient().redis_cluster([clustered.url()]).key_prefix("{app}"), "picks the slot"),
+        (patient().redis_cluster([""; 0]), "no address"),
+    ] {
+        let refusal = refusal(builder).await;
+        assert!(refusal.contains(cause), "{cause}: {refusal}");
+    }
+}
+
+#[tokio::test]
+async fn a_node_starts_without_the_cluster_and_finds_it_later() {
+    let (mut cluster, site) = (Deployment::cluster(false, STEADY), Site::new());
+    cluster.servers.iter_mut().for_each(Redis::stop);
+    let cache = cluster.configure(Cache::builder("test")).build().await.unwrap();
+    let a = Node {
+        cache,
+        ..site.node_from(patient().l2_store(mtc_runtime::l2::MemoryStore::new())).await
+    };
+    a.save(1, "second").await.unwrap();
+    assert_eq!((a.version(1).await, a.stats().outbox_depth), (Some(2), 1));
+    cluster.servers.iter_mut().for_each(Redis::restart);
+    a.replayed().await;
+    assert_eq!(a.cache.stats().replay_applied, 1);
+}
