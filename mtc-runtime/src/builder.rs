@@ -104,6 +104,9 @@ impl Builder {
         l1_idle_ttl(ttl: Duration) => settings.regions.l1_idle_ttl = Some(ttl);
         /// How many entries L1 holds for each region. Default: 10,000.
         l1_capacity(entries: u64) => settings.regions.l1_capacity = entries;
+        /// Also bounds each region's L1 by what its values weigh: their encoded size, or what the
+        /// region's [`weigher`](Region::weigher) says. Default: off.
+        l1_max_bytes(bytes: u64) => settings.regions.l1_max_bytes = Some(bytes);
         /// The largest encoded value to cache. A cache with no L2 encodes nothing, and so has no
         /// such limit. Default: 1 MiB.
         max_value_size(bytes: usize) => settings.regions.max_value_size = bytes;

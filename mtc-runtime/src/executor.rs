@@ -2,6 +2,9 @@
 //!
 //! By default that is a thread of its own. Callers only ever wait on channels, so they need no
 //! runtime, may each have their own, and cannot stall the cache by blocking theirs.
+//!
+//! Waking that thread and being woken by it costs about as much as Redis does. So the round trips of
+//! async callers on the multi-threaded runtime that built the cache run on that runtime.
 
 use futures_util::future::{Either, select};
 use std::{
@@ -9,10 +12,10 @@ use std::{
     pin::pin,
     sync::{Arc, OnceLock},
     thread::{self, ThreadId},
-    time::{Duration, Instant},
+    time::Duration,
 };
 use tokio::{
-    runtime::{Builder, Handle, RuntimeFlavor},
+    runtime::{Builder, Handle, Id, RuntimeFlavor},
     task::JoinHandle,
 };
 use tokio_util::{
@@ -42,8 +45,19 @@ tokio::task_local! {
     static BLOCKING: ();
 }
 
+/// Where a round trip runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Place {
+    /// With the cache's tasks.
+    Home,
+    /// On the caller's runtime, which is the one that built the cache.
+    Near,
+}
+
 pub(crate) struct Executor {
     runtime: Handle,
+    /// The runtime that built the cache, once it has shown that it has timers. Its clock cannot be paused.
+    near: Arc<OnceLock<Id>>,
     pub clock: Clock,
     /// The thread of a borrowed runtime that has just one.
     only_thread: Arc<OnceLock<ThreadId>>,
@@ -59,7 +73,7 @@ impl Executor {
     pub fn start(runtime: Option<Handle>) -> io::Result<(Self, DropGuard)> {
         let (done, gone) = (CancellationToken::new(), CancellationToken::new());
         let (until_done, leaving) = (done.clone().cancelled_owned(), gone.clone().drop_guard());
-        let only_thread = Arc::<OnceLock<_>>::default();
+        let (only_thread, near) = (Arc::<OnceLock<_>>::default(), Arc::<OnceLock<_>>::default());
         let (runtime, clock) = if let Some(runtime) = runtime {
             let (single, noted) = (
                 runtime.runtime_flavor() == RuntimeFlavor::CurrentThread,
@@ -82,10 +96,19 @@ impl Executor {
                 own.shutdown_background();
                 drop(leaving);
             })?;
-            (runtime, Clock::System(Instant::now()))
+            if let Ok(builder) = Handle::try_current()
+                && builder.runtime_flavor() == RuntimeFlavor::MultiThread
+            {
+                let (near, id) = (Arc::clone(&near), builder.id());
+                builder.spawn(async move {
+                    drop(tokio::time::sleep(Duration::ZERO));
+                    near.get_or_init(|| id);
+                });
+            }
+            (runtime, Clock::system())
         };
         let (tasks, closing) = (TaskTracker::new(), CancellationToken::new());
-        Ok((Self { runtime, clock, only_thread, tasks, closing, gone }, done.drop_guard()))
+        Ok((Self { runtime, near, clock, only_thread, tasks, closing, gone }, done.drop_guard()))
     }
 
     /// Runs the one task that outlives [`close`](Self::close).
@@ -99,6 +122,23 @@ impl Executor {
         task: impl Future<Output = T> + Send + 'static,
     ) -> JoinHandle<Option<T>> {
         self.tasks.spawn_on(self.closing.clone().run_until_cancelled_owned(task), &self.runtime)
+    }
+
+    /// Where to run what this caller is going to wait for. `None` if it cannot wait.
+    pub fn place_for_caller(&self) -> Option<Place> {
+        let is_near = |near: &Id| Handle::try_current().is_ok_and(|current| current.id() == *near);
+        if self.near.get().is_some_and(is_near) && BLOCKING.try_with(|()| ()).is_err() {
+            return Some(Place::Near);
+        }
+        self.can_be_awaited().then_some(Place::Home)
+    }
+
+    /// Starts a task that ends by itself within a timeout. It is dropped if its runtime ends first.
+    pub fn spawn_at(&self, place: Place, task: impl Future<Output = ()> + Send + 'static) {
+        match place {
+            Place::Home => drop(self.spawn(task)),
+            Place::Near => drop(tokio::spawn(task)),
+        }
     }
 
     /// False for a caller that is blocking the one thread that the tasks and timers run on.

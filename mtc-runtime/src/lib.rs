@@ -38,6 +38,7 @@
 //! | `tls` | `rediss://`, through rustls |
 //! | `postgres`, `mysql`, `sqlite` | A durable outbox, through sqlx |
 //! | `json`, `bincode` | A codec |
+//! | `quick_cache` | Another L1 store |
 //! | `contract` | Tests for your own parts |
 
 mod builder;

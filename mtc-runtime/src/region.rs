@@ -31,6 +31,7 @@ use crate::{
 pub struct Region<K, V> {
     pub(crate) spec: RegionSpec,
     pub(crate) version: Option<fn(&V) -> i64>,
+    pub(crate) weigher: Option<fn(&V) -> usize>,
     pub(crate) encode_key: fn(&K) -> Option<Vec<u8>>,
     /// `None` if its values never go to L2.
     pub(crate) sealer: Option<Sealer<V>>,
@@ -78,6 +79,7 @@ impl<K, V> Region<K, V> {
         Self {
             spec: RegionSpec::new(name, role),
             version: None,
+            weigher: None,
             encode_key: key::encode,
             sealer: None,
         }
@@ -94,6 +96,15 @@ impl<K, V> Region<K, V> {
         self
     }
 
+    /// Tells how many bytes a value counts for against [`l1_max_bytes`](Self::l1_max_bytes).
+    ///
+    /// Without it a value counts for its encoded size, or if it has none, for `size_of::<V>()`.
+    #[must_use]
+    pub const fn weigher(mut self, weigher: fn(&V) -> usize) -> Self {
+        (self.weigher, self.spec.weighed) = (Some(weigher), true);
+        self
+    }
+
     overrides! {
         ttl(ttl: Duration) = ttl;
         ttl_jitter(fraction: f64) = fraction;
@@ -102,6 +113,7 @@ impl<K, V> Region<K, V> {
         l1_ttl(ttl: Duration) = ttl;
         l1_idle_ttl(ttl: Duration) = Some(ttl);
         l1_capacity(entries: u64) = entries;
+        l1_max_bytes(bytes: u64) = Some(bytes);
         max_value_size(bytes: usize) = bytes;
         load_wait(wait: Duration) = wait;
     }
@@ -210,7 +222,7 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Region<K, V> {
         write.report().await;
     }
 
-    /// Invalidates every key on every node, with one write to L2 whatever their number.
+    /// Invalidates every key on every node, at a cost that does not depend on their number.
     pub async fn clear(&'static self) {
         Write::new(self, Plan::Clear).report().await;
     }

@@ -38,6 +38,7 @@ impl Default for Settings {
                 l1_ttl: Duration::from_mins(1),
                 l1_idle_ttl: None,
                 l1_capacity: 10_000,
+                l1_max_bytes: None,
                 l2_only: false,
                 max_value_size: 1 << 20,
                 load_wait: Duration::from_secs(10),
@@ -110,6 +111,7 @@ region_settings! {
     l1_ttl: Duration,
     l1_idle_ttl: Option<Duration>,
     l1_capacity: u64,
+    l1_max_bytes: Option<u64>,
     l2_only: bool,
     max_value_size: usize,
     load_wait: Duration,
@@ -128,6 +130,11 @@ impl RegionSettings {
         let jitter = (0.0..1.0).contains(&self.ttl_jitter);
         require("ttl_jitter", jitter, "must be a fraction from 0 to below 1, such as 0.1 for 10%")?;
         require("l1_capacity", self.l1_capacity > 0, "must be at least 1; `l2_only` turns L1 off")?;
+        require(
+            "l1_max_bytes",
+            self.l1_max_bytes != Some(0),
+            "must be at least 1; `l2_only` turns L1 off",
+        )?;
         require("max_value_size", self.max_value_size > 0, "must be at least 1 byte")?;
         require("max_value_size", self.max_value_size <= 256 << 20, "must be at most 256 MiB")?;
         require("l2_only", has_l2 || !self.l2_only, "needs `redis` or `l2_store` on the builder")?;

@@ -5,6 +5,7 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
+use thread_local::ThreadLocal;
 
 #[derive(Default)]
 pub(crate) struct Counter(AtomicU64);
@@ -23,6 +24,26 @@ impl Counter {
 
     pub fn get(&self) -> u64 {
         self.0.load(Relaxed)
+    }
+}
+
+/// A counter for the hit path, where threads must not write to the same memory.
+#[derive(Default)]
+pub(crate) struct ThreadCounter(ThreadLocal<CacheLine>);
+
+#[derive(Default)]
+#[repr(align(128))]
+struct CacheLine(AtomicU64);
+
+impl ThreadCounter {
+    #[inline]
+    pub fn bump(&self) {
+        let own = &self.0.get_or_default().0;
+        own.store(own.load(Relaxed) + 1, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.iter().map(|count| count.0.load(Relaxed)).sum()
     }
 }
 
@@ -89,8 +110,6 @@ snapshot! {
 snapshot! {
     /// What one cache has done for one region since it started.
     RegionStats of RegionCounters {
-        /// Reads that L1 answered.
-        l1_hits,
         /// Reads that L1 could not answer.
         l1_misses,
         /// Answers put into L1.
@@ -145,6 +164,8 @@ snapshot! {
         outbox_saves_failed,
     }
     and {
+        /// Reads that L1 answered.
+        l1_hits: u64,
         /// Keys that this node has yet to replay; a pending clear counts as one.
         outbox_depth: u64,
         /// The entries in L1 now.

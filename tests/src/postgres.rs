@@ -35,6 +35,10 @@ fn program(name: &str, folder: &Path) -> Command {
 
 impl Postgres {
     pub fn start() -> Self {
+        Self::start_with(&[])
+    }
+
+    pub fn start_with(options: &[&str]) -> Self {
         let folder = tempfile::tempdir().unwrap();
         if geteuid().is_root() {
             chown(&folder, Some(NOBODY), Some(NOBODY)).unwrap();
@@ -46,7 +50,8 @@ impl Postgres {
         let port = crate::free_port();
         let mut server = program("postgres", folder.path());
         server.args(["-D", "data", "-F", "-h", "127.0.0.1", "-k", "", "-p", &port.to_string()]);
-        let process = server.stderr(Stdio::null()).spawn().expect("cannot run postgres");
+        let process =
+            server.args(options).stderr(Stdio::null()).spawn().expect("cannot run postgres");
         let mut postgres = Self { port, process, folder };
         let deadline = Instant::now() + crate::PATIENCE;
         // The file is this server's alone, so no other server can answer for it.

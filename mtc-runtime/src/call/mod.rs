@@ -110,6 +110,23 @@ fn seal<K, V>(
         .inspect_err(|cause| count_unstorable(state, *cause))
 }
 
+/// What a value counts for in L1. `body` is its bytes for L2, if it has any.
+fn weigh<K, V>(
+    node: &Node,
+    state: &RegionState,
+    region: &Region<K, V>,
+    value: Option<&V>,
+    body: &[u8],
+) -> u32 {
+    let Some(value) = value.filter(|_| state.settings.l1_max_bytes.is_some()) else { return 0 };
+    let bytes = match (region.weigher, &region.sealer) {
+        (Some(weigher), _) => Some(weigher(value)),
+        (None, Some(sealer)) if body.is_empty() => (sealer.encoded_len)(&node.codec, value),
+        (None, sealer) => sealer.as_ref().map(|_| body.len()),
+    };
+    bytes.unwrap_or(size_of::<V>()).try_into().unwrap_or(u32::MAX)
+}
+
 fn count_unstorable(state: &RegionState, cause: Unstorable) {
     if state.counters.unstorable_values.add(1) == 0 {
         tracing::warn!(region = state.name, "a value was kept out of L2: {cause}");

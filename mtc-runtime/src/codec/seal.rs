@@ -31,10 +31,12 @@ pub(crate) enum Unstorable {
 pub(crate) struct Sealer<V> {
     pub seal: fn(&AnyCodec, &V, usize) -> Result<Bytes, Unstorable>,
     pub open: fn(&AnyCodec, &[u8]) -> Option<V>,
+    pub encoded_len: fn(&AnyCodec, &V) -> Option<usize>,
 }
 
 impl<V: Value> Sealer<V> {
-    pub const NEW: Self = Self { seal, open };
+    pub const NEW: Self =
+        Self { seal, open, encoded_len: |codec, value| Some(codec.encode(value)?.len()) };
 }
 
 fn seal<V: Value>(codec: &AnyCodec, value: &V, max_size: usize) -> Result<Bytes, Unstorable> {

@@ -33,7 +33,7 @@ pub fn codec(codec: impl Codec) {
         optional: vec![None, Some(false)],
         map: HashMap::from([(String::new(), Variant::Unit), ("nested".into(), nested)]),
     };
-    let Sealer { seal, open } = Sealer::NEW;
+    let Sealer { seal, open, .. } = Sealer::NEW;
     let body = seal(&codec, &sample, usize::MAX).expect("a plain value is storable");
     assert_eq!(open(&codec, &body), Some(sample.clone()));
 

@@ -50,7 +50,7 @@ pub fn entry(bytes: &[u8]) {
     let Some(record) = Record::decode(stored) else { return };
     let Some((envelope, sealed)) = Envelope::open(&record.body) else { return };
     assert_eq!(envelope.around(sealed), record.body);
-    let (codec, Sealer { seal, open }) = (AnyCodec::default(), Sealer::<Sample>::NEW);
+    let (codec, Sealer { seal, open, .. }) = (AnyCodec::default(), Sealer::<Sample>::NEW);
     if let Some(value) = open(&codec, sealed) {
         assert_eq!(seal(&codec, &value, usize::MAX).unwrap(), sealed);
     }

@@ -7,10 +7,15 @@ use crate::{
 };
 
 fn entry() -> L1Entry {
+    weighing(0)
+}
+
+fn weighing(bytes: u32) -> L1Entry {
     let ticket = Tickets::default().take(Id::region("", ""));
     let claim = Claim { ticket, era: 0, tag_writes: 0, began: Moment::default() };
     let row = Arc::new(());
-    L1Entry(Arc::new(Held {
+    L1Entry(Held {
+        bytes,
         claim,
         expires: Moment::NEVER,
         state: State::Value,
@@ -18,18 +23,23 @@ fn entry() -> L1Entry {
         row,
         tags: None,
         timed: false,
-    }))
+    })
 }
 
-/// Checks that a store gives back what it was given, lets go of it when told, and keeps its bound.
+/// Checks that a store gives back what it was given, lets go of it when told, and keeps its bounds.
 ///
 /// # Panics
 ///
 /// If it does not.
 pub fn l1_store<S: L1Store>(make: impl Fn(&L1Limits) -> S) {
-    let store = make(&L1Limits { capacity: 100, ttl: Duration::from_hours(1), idle_ttl: None });
-    let holds =
-        |slot, entry: &L1Entry| store.get(slot).is_some_and(|held| Arc::ptr_eq(&held.0, &entry.0));
+    let limits =
+        L1Limits { capacity: 100, max_bytes: None, ttl: Duration::from_hours(1), idle_ttl: None };
+    let store = make(&limits);
+    let holds = |slot, entry: &L1Entry| {
+        let (same, mut lent) = (|held: &L1Entry| Arc::ptr_eq(&held.0.row, &entry.0.row), false);
+        store.read(slot, &mut |held| lent = same(held));
+        lent && store.get(slot).as_ref().is_some_and(same)
+    };
     let (first, second) = (entry(), entry());
     assert!(store.get(1).is_none(), "a new store holds something");
     store.insert(1, first.clone());
@@ -50,6 +60,9 @@ pub fn l1_store<S: L1Store>(make: impl Fn(&L1Limits) -> S) {
     assert!(store.get(u64::MAX).is_none(), "a clear left an entry");
     assert_eq!(store.usage().evictions, 0, "what was dropped on request counts as evicted");
 
+    store.insert(u64::MAX, second.clone());
+    assert!(store.usage().entries == 1 && holds(u64::MAX, &second), "a clear took a later entry");
+
     std::thread::scope(|scope| {
         for seed in 0..4 {
             let (store, mut random) = (&store, fastrand::Rng::with_seed(seed));
@@ -59,4 +72,16 @@ pub fn l1_store<S: L1Store>(make: impl Fn(&L1Limits) -> S) {
     let usage = store.usage();
     assert!((1..=100).contains(&usage.entries), "{} entries in a store for 100", usage.entries);
     assert!(usage.evictions > 0, "no eviction was counted");
+
+    for (bytes, fitting) in [(1, 100), (500, 20), (10_001, 0)] {
+        let store = make(&L1Limits { max_bytes: Some(10_000), ..limits });
+        for slot in 0..500 {
+            store.insert(slot, weighing(bytes));
+        }
+        let entries = store.usage().entries;
+        assert!(
+            (fitting / 2..=fitting).contains(&entries),
+            "{entries} of {bytes} bytes in a store for 10,000"
+        );
+    }
 }

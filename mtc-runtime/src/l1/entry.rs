@@ -7,8 +7,9 @@ use crate::{clock::Moment, protocol::State};
 
 /// A cached answer, as an [`L1Store`](super::L1Store) sees it. Clones are cheap.
 #[derive(Clone)]
-pub struct L1Entry(pub(crate) Arc<Held>);
+pub struct L1Entry(pub(crate) Held);
 
+#[derive(Clone)]
 pub(crate) struct Held {
     pub claim: Claim,
     pub expires: Moment,
@@ -16,9 +17,11 @@ pub(crate) struct Held {
     pub version: Option<i64>,
     pub row: SharedRow,
     /// Where the node notes writes of its tags. `None` if whoever stored it gave it no `tags`.
-    pub tags: Option<Box<[u16]>>,
+    pub tags: Option<Arc<[u16]>>,
     /// Whether whoever stored it gave it a `ttl`.
     pub timed: bool,
+    /// What its value weighs. Zero unless its region has a bound in bytes.
+    pub bytes: u32,
 }
 
 /// A key with its value, or with the news that it has none.
@@ -42,6 +45,14 @@ pub(crate) struct Claim {
     pub tag_writes: u64,
     /// The answer reflects every write that had reached L2 by then.
     pub began: Moment,
+}
+
+impl L1Entry {
+    /// What its value counts for against [`L1Limits::max_bytes`](super::L1Limits::max_bytes).
+    #[must_use]
+    pub fn bytes(&self) -> u32 {
+        self.0.bytes
+    }
 }
 
 impl fmt::Debug for L1Entry {

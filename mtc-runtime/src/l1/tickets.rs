@@ -3,9 +3,9 @@
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use std::sync::{
-    Arc, OnceLock, Weak,
+    Arc, Weak,
     atomic::{
-        AtomicBool,
+        AtomicBool, AtomicU64,
         Ordering::{Acquire, Release},
     },
 };
@@ -23,8 +23,8 @@ pub(crate) struct Tickets(Arc<Registry>);
 /// Stands for "no write of this key has been heard of since".
 pub(crate) struct Ticket {
     revoked: AtomicBool,
-    /// Where L1 holds the entry, once there is one.
-    pub slot: OnceLock<u64>,
+    /// Where L1 holds the entry; 0 until there is one.
+    pub slot: AtomicU64,
     short_id: u64,
     registry: Arc<Registry>,
 }
@@ -54,7 +54,7 @@ impl Tickets {
     fn issue(&self, id: Id, place: &mut Weak<Ticket>) -> Arc<Ticket> {
         let ticket = Arc::new(Ticket {
             revoked: AtomicBool::new(false),
-            slot: OnceLock::new(),
+            slot: AtomicU64::new(0),
             short_id: id.short(),
             registry: Arc::clone(&self.0),
         });
@@ -64,6 +64,7 @@ impl Tickets {
 }
 
 impl Ticket {
+    #[inline]
     pub fn stands(&self) -> bool {
         !self.revoked.load(Acquire)
     }

@@ -20,6 +20,16 @@ pub struct Command {
     pub(crate) partition: usize,
     /// Whether the server that is giving the partition up has sent it here.
     pub(crate) asking: bool,
+    pub(crate) glance: Option<Glance>,
+}
+
+/// A way to run a lookup that is cheaper if it finds what is expected.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Glance {
+    /// The key is expected to stay as it is.
+    Get,
+    /// Or else to be absent.
+    GetOrLease,
 }
 
 /// What a [`Command`] is for, should a store want to measure or route by it.
@@ -82,7 +92,7 @@ impl Reply {
 
 impl Command {
     pub(crate) fn new(key: String, op: Op) -> Self {
-        Self { key, op, message: None, target: None, partition: 0, asking: false }
+        Self { key, op, message: None, target: None, partition: 0, asking: false, glance: None }
     }
 
     /// The terms whose generations a heartbeat's server is to honour.

@@ -11,6 +11,7 @@ use std::{fmt, sync::Arc};
 
 pub use self::redis::RedisStore;
 pub(crate) use self::redis::{Access, Directory};
+pub(crate) use command::Glance;
 pub use command::{Change, Command, CommandKind, Reply};
 pub use memory::MemoryStore;
 
@@ -18,7 +19,7 @@ pub use memory::MemoryStore;
 ///
 /// The protocol is not the store's concern: [`Command::apply`] computes each transition, and the
 /// store makes it atomic. Timeouts, reconnecting and replay are the cache's. It polls these futures
-/// on its own Tokio runtime and may drop them at any point.
+/// on Tokio, not always on the same runtime, and may drop them at any point.
 ///
 /// A store may lose any key at any time. One that goes back to earlier contents, as after a restore,
 /// has to drop the keys of [`CommandKind::Generation`] and end all connections and subscriptions.
@@ -71,6 +72,11 @@ pub enum L2Error {
 }
 
 impl L2Error {
+    /// Each kind of failure is logged once in a row.
+    pub(crate) fn is_news(&self, earlier: Option<&Self>) -> bool {
+        earlier.map(std::mem::discriminant) != Some(std::mem::discriminant(self))
+    }
+
     pub(crate) fn unavailable(cause: impl fmt::Display) -> Self {
         Self::Unavailable(cause.to_string())
     }

@@ -60,6 +60,8 @@ pub enum Notice {
     Moved(String),
     /// The command did not run: its partition is on its way to this address, and its key is not here.
     Migrating(String),
+    /// The command did not run: the server has no room for it.
+    Full(String),
     /// The answer to a heartbeat.
     Primary(Standing),
 }

@@ -7,6 +7,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::{Link, Node, RegionState, Server, pending::Hold, regions::Generation};
 use crate::{
     clock::Moment,
+    executor::Place,
     l1::Held,
     l2::Command,
     outbox,
@@ -41,9 +42,42 @@ impl Intent {
         partitions.split(self.target).map(part).collect()
     }
 
+    /// Drops the answer, and keeps its version as a floor.
+    fn only_fence(&mut self) {
+        (self.change, self.own) = (Change::Invalidate { floor: self.change.floor() }, None);
+    }
+
     /// Drops the answer, and with it the version, which may have been rolled back.
     pub fn only_invalidate(&mut self) {
         (self.change, self.own) = (Change::Invalidate { floor: None }, None);
+    }
+}
+
+/// Writes that a task on the caller's runtime is to deliver. Should that runtime end first, the
+/// cache's own takes them over.
+struct Parcel {
+    node: Arc<Node>,
+    intents: Vec<Intent>,
+}
+
+impl Parcel {
+    async fn deliver(mut self, budget: Duration) -> Option<()> {
+        self.node.send_writes(self.node.link.as_ref()?, &mut self.intents, budget).await;
+        if self.intents.is_empty() {
+            return Some(());
+        }
+        // An outbox's connections belong to the cache's runtime.
+        let (node, unreached) = (Arc::clone(&self.node), std::mem::take(&mut self.intents));
+        self.node.executor.spawn(async move { node.defer(unreached).await }).await.ok()?
+    }
+}
+
+impl Drop for Parcel {
+    fn drop(&mut self) {
+        if !self.intents.is_empty() {
+            self.intents.iter_mut().for_each(Intent::only_fence);
+            self.node.submit_unawaited(std::mem::take(&mut self.intents));
+        }
     }
 }
 
@@ -54,11 +88,15 @@ impl Node {
         intents: Vec<Intent>,
         budget: Duration,
     ) -> Option<JoinHandle<Option<()>>> {
-        if !self.executor.can_be_awaited() {
-            self.submit_unawaited(intents);
-            return None;
+        match (self.executor.place_for_caller(), &self.link) {
+            (None, _) => self.submit_unawaited(intents),
+            (Some(Place::Near), Some(_)) => {
+                let parcel = Parcel { node: Arc::clone(self), intents: self.split(intents) };
+                return Some(tokio::spawn(parcel.deliver(budget)));
+            }
+            _ => return self.submit_holding(self.split(intents), budget, Vec::new()),
         }
-        self.submit_holding(self.split(intents), budget, Vec::new())
+        None
     }
 
     fn split(&self, intents: Vec<Intent>) -> Vec<Intent> {
@@ -129,33 +167,37 @@ impl Node {
     }
 
     pub(super) async fn deliver(&self, link: &Link, mut intents: Vec<Intent>, budget: Duration) {
+        self.send_writes(link, &mut intents, budget).await;
+        self.defer(intents).await;
+    }
+
+    /// Leaves those in `intents` that have not reached L2.
+    async fn send_writes(&self, link: &Link, intents: &mut Vec<Intent>, budget: Duration) {
         // Floors have lapsed by now, so the row may have been deleted and begun again at a lower version.
-        let overdue =
-            |(_, own): &mut (u64, Held)| own.claim.began + self.settings.settle <= self.now();
-        for intent in &mut intents {
-            if intent.own.take_if(overdue).is_some() {
-                intent.change = Change::Invalidate { floor: intent.change.floor() };
-            }
-        }
+        let now = self.now();
+        let overdue = |(_, own): &(u64, Held)| own.claim.began + self.settings.settle <= now;
+        intents
+            .iter_mut()
+            .filter(|intent| intent.own.as_ref().is_some_and(overdue))
+            .for_each(Intent::only_fence);
         let writes = intents.iter().map(|intent| (intent.target, intent.change.clone()));
         let mut commands = self.write_commands(link, writes.collect());
         let first = commands.len() - intents.len();
-        let check = self.generation_to_check(&intents);
+        let check = self.generation_to_check(intents);
         commands.extend(
             check
                 .iter()
                 .map(|(region, partition, _)| self.generation_command(link, region, *partition)),
         );
-        let replies = self.exchange(link, &commands, self.now(), budget).await;
+        let replies = self.exchange(link, &commands, now, budget).await;
         if let (Some((region, partition, era)), Some(Some(reply))) = (check, replies.last()) {
             region.learn(partition, reply, era, self.now());
         }
-        let mut unreached = Vec::new();
         for (mut intent, (command, reply)) in
-            intents.into_iter().zip(commands.iter().zip(replies).skip(first))
+            std::mem::take(intents).into_iter().zip(commands.iter().zip(replies).skip(first))
         {
             let Some(reply) = reply else {
-                unreached.push(intent);
+                intents.push(intent);
                 continue;
             };
             // Another server may have taken over since the write began, and lost what it should lose to.
@@ -167,7 +209,6 @@ impl Node {
             });
             self.conclude(intent, command, reply.granted);
         }
-        self.defer(unreached).await;
     }
 
     /// Redis may have lost a generation, and a node that only writes would never find out. Gives its

@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 use super::{Link, Node, Server};
 use crate::{
     clock::Moment,
-    l2::{Command, CommandKind, Reply, topology::Notice},
+    l2::{Command, CommandKind, L2Error, Reply, topology::Notice},
     protocol::Op,
 };
 
@@ -32,34 +32,6 @@ pub(crate) fn round_trips(mut commands: &[Command]) -> impl Iterator<Item = &[Co
 }
 
 impl Node {
-    /// [`exchange`](Self::exchange) for a caller on any thread, within the time that its call has left.
-    pub async fn ask(
-        self: &Arc<Self>,
-        commands: Vec<Command>,
-        began: Moment,
-        budget: &mut Duration,
-    ) -> Replies {
-        let (node, limit, count) = (Arc::clone(self), *budget, commands.len());
-        let worth_trying = |link: &Link| {
-            let routes = link.routes.load();
-            let owners = commands.iter().filter_map(|command| routes.owner(command.partition));
-            self.executor.can_be_awaited() && { owners }.any(|server| server.admits())
-        };
-        if self.link.as_ref().is_some_and(worth_trying) {
-            let round_trips = u32::try_from(round_trips(&commands).count()).unwrap_or(u32::MAX);
-            let exchange = self.executor.spawn(async move {
-                let sent = node.now();
-                let replies = node.exchange(node.link.as_ref()?, &commands, began, limit).await;
-                Some((replies, node.now().since(sent)))
-            });
-            if let Ok(Some(Some((replies, took)))) = exchange.await {
-                *budget = limit.saturating_sub(took / round_trips);
-                return replies;
-            }
-        }
-        vec![None; count]
-    }
-
     /// One round trip to each server whose breaker is shut, or for very many commands several with a
     /// `limit` each. Commands of one partition keep their order. Runs on the executor.
     ///
@@ -85,7 +57,7 @@ impl Node {
             let (address, asking) = match *notice {
                 Notice::Moved(address) => (address, false),
                 Notice::Migrating(address) => (address, true),
-                Notice::Primary(_) => continue,
+                Notice::Full(_) | Notice::Primary(_) => continue,
             };
             if !asking {
                 link.locate_now.notify_one();
@@ -97,7 +69,14 @@ impl Node {
             }
             places.push(place);
             again.push(Command { asking, ..command.clone() });
-            servers.push(routes.named(&address));
+            let server = routes.redirected_to(&address);
+            if server.is_none() && asking && link.lost_redirects.add(1) == 0 {
+                tracing::warn!(
+                    address,
+                    "a slot is migrating to a server that is not known by this address, so its writes wait"
+                );
+            }
+            servers.push(server);
         }
         let left = limit.saturating_sub(self.now().since(sent));
         for (place, reply) in
@@ -173,6 +152,9 @@ impl Node {
         let can_be_deposed = server.health.borrow().term.is_some();
         for (command, reply) in commands.iter().zip(&mut replies) {
             reply.as_of = as_of;
+            if let Some(Notice::Full(text)) = reply.notice.as_deref() {
+                server.failed(&L2Error::Full(text.clone()));
+            }
             // Noted before `exchange` looks for a move, so that either it or the move sees the write.
             if let Some(target) =
                 command.target.filter(|_| can_be_deposed && reply.notice.is_none())

@@ -40,7 +40,7 @@ pub(crate) struct Crew {
 
 #[derive(Clone)]
 pub(crate) enum Outcome {
-    Answered(Arc<Held>),
+    Answered(Held),
     /// The load ended with nothing to share: an error, a panic, or a value that is not for caching.
     Failed,
     /// The leader was dropped, or is no longer polled.

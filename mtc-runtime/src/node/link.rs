@@ -13,6 +13,7 @@ use crate::{
     l2::{L2Error, L2Store, topology::Topology},
     protocol::{Id, Partitions},
     settings::Settings,
+    stats::Counter,
 };
 
 pub(crate) struct Link {
@@ -25,6 +26,7 @@ pub(crate) struct Link {
     pub routes: ArcSwap<Routes>,
     pub located: watch::Sender<Located>,
     pub locate_now: Notify,
+    pub lost_redirects: Counter,
     /// For each partition, the first moment at which a call can know of its latest move.
     moved_by: Box<[AtomicU64]>,
 }
@@ -51,6 +53,13 @@ impl Routes {
 
     pub fn named(&self, address: &str) -> Option<&Arc<Server>> {
         self.servers.iter().find(|server| server.address == address)
+    }
+
+    /// A Cluster that does not know its servers' hosts redirects to a bare `:port`.
+    pub fn redirected_to(&self, address: &str) -> Option<&Arc<Server>> {
+        let on_port =
+            |server: &&Arc<Server>| address.starts_with(':') && server.address.ends_with(address);
+        self.named(address).or_else(|| self.servers.iter().find(on_port))
     }
 
     pub fn partitions_of<'a>(
@@ -105,6 +114,7 @@ impl Link {
             routes: ArcSwap::default(),
             located: watch::Sender::default(),
             locate_now: Notify::new(),
+            lost_redirects: Counter::default(),
         }
     }
 
@@ -131,6 +141,13 @@ impl Link {
         let located = self.located.borrow().at;
         let confirmed = server.standings.lock().entries().next_back().map(|standing| standing.0);
         located.min(confirmed).unwrap_or_default()
+    }
+
+    /// Whether a server has taken a write since the routes were last known to be right.
+    pub fn has_unconfirmed_writes(&self) -> bool {
+        let located = self.located.borrow().at;
+        let last = |server: &Arc<Server>| Some(server.taken.lock().entries().next_back()?.0);
+        self.routes.load().servers.iter().filter_map(last).any(|taken| Some(taken) >= located)
     }
 
     /// Every write that had reached L2 by this moment has been heard of. The oldest proof counts.

@@ -48,8 +48,15 @@ impl Local {
         hasher.finish()
     }
 
+    /// For a caller's read.
     #[inline]
-    pub fn get(&self, slot: u64) -> Option<Arc<Held>> {
+    pub fn read(&self, slot: u64, mut visit: impl FnMut(&Held)) {
+        if let Some(store) = &self.store {
+            store.read(slot, &mut |entry| visit(&entry.0));
+        }
+    }
+
+    pub fn get(&self, slot: u64) -> Option<Held> {
         Some(self.store.as_ref()?.get(slot)?.0)
     }
 
@@ -68,12 +75,12 @@ impl Local {
     }
 
     /// Tells whether the entry went in. One that a write overtakes on its way in is never served.
-    pub fn fill(&self, slot: u64, held: Arc<Held>) -> bool {
+    pub fn fill(&self, slot: u64, held: &Held) -> bool {
         let Some(store) = self.store.as_ref().filter(|_| self.stands(&held.claim)) else {
             return false;
         };
-        held.claim.ticket.slot.get_or_init(|| slot);
-        store.insert(slot, L1Entry(held));
+        held.claim.ticket.slot.store(slot, Release);
+        store.insert(slot, L1Entry(held.clone()));
         true
     }
 
@@ -85,13 +92,13 @@ impl Local {
             return false;
         };
         held.claim.ticket = ticket;
-        self.fill(slot, Arc::new(held))
+        self.fill(slot, &held)
     }
 
     /// Tells whether anything depended on the key.
     pub fn revoke(&self, id: Id) -> bool {
         let Some(ticket) = self.tickets.revoke(id) else { return false };
-        if let (Some(store), Some(&slot)) = (&self.store, ticket.slot.get()) {
+        if let (Some(store), slot @ 1..) = (&self.store, ticket.slot.load(Acquire)) {
             store.remove(slot);
         }
         true

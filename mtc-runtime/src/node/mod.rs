@@ -4,10 +4,12 @@
 //! a region's arbiter, the region table, the flights, a region's generation or tickets.
 
 mod commands;
+mod convoy;
 mod delivery;
 mod doubts;
 mod exchange;
 mod flights;
+mod forecast;
 mod journal;
 mod link;
 mod local;
@@ -32,6 +34,7 @@ use xxhash_rust::xxh3::xxh3_64;
 pub(crate) use delivery::Intent;
 pub(crate) use exchange::{Replies, round_trips};
 pub(crate) use flights::{Boarding, Flight, Lead, Outcome};
+use forecast::Forecast;
 pub(crate) use link::{Link, Routes};
 pub(crate) use local::Local;
 pub(crate) use moves::Loss;
@@ -138,16 +141,15 @@ impl Node {
     }
 
     /// Whether a read that starts `now` may use the answer behind `claim`.
-    #[inline]
     pub fn trusts(&self, region: &RegionState, claim: &Claim, now: Moment) -> bool {
-        // Trust is read first: the messages that it vouches for have then revoked their claims.
-        self.is_recent(claim, now) && region.local.stands(claim)
+        now < self.trust_ends(claim) && region.local.stands(claim)
     }
 
-    /// Whether every write that a read which starts `now` has to see is either heard of or in the answer.
+    /// Until then, every write that a read has to see is either heard of or in the answer. Asked before
+    /// whether the claim stands: the messages that it vouches for have then revoked their claims.
     #[inline]
-    pub fn is_recent(&self, claim: &Claim, now: Moment) -> bool {
-        now.0 < self.trusted_until.load(Acquire) || now < claim.began + self.settings.max_staleness
+    pub fn trust_ends(&self, claim: &Claim) -> Moment {
+        Moment(self.trusted_until.load(Acquire)).max(claim.began + self.settings.max_staleness)
     }
 
     pub fn renew_trust(&self, link: &Link) {

@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use super::Local;
+use super::{Forecast, Local};
 use crate::{
     RegionStats,
     clock::Moment,
@@ -19,7 +19,7 @@ use crate::{
     l2::Reply,
     protocol::{Id, Target, Token},
     settings::{Overrides, RegionSettings},
-    stats::{Counter, RegionCounters},
+    stats::{Counter, RegionCounters, ThreadCounter},
 };
 
 /// The part of a region's declaration that does not depend on its types.
@@ -27,6 +27,7 @@ pub(crate) struct RegionSpec {
     pub name: &'static str,
     pub role: Role,
     pub overrides: Overrides,
+    pub weighed: bool,
     /// This declaration's place in every cache's table; 0 until its first use.
     index: AtomicUsize,
 }
@@ -43,7 +44,7 @@ pub(crate) enum Role {
 
 impl RegionSpec {
     pub const fn new(name: &'static str, role: Role) -> Self {
-        Self { name, role, overrides: Overrides::NONE, index: AtomicUsize::new(0) }
+        Self { name, role, overrides: Overrides::NONE, weighed: false, index: AtomicUsize::new(0) }
     }
 
     fn assigned_index(&self) -> usize {
@@ -122,6 +123,14 @@ impl Regions {
             Some("another region has the same name; rename one of them".to_owned())
         } else if spec.role == Role::LocalOnly && spec.overrides.l2_only.is_some() {
             Some("`l2_only` leaves a `local_only` region no tier".to_owned())
+        } else if spec.role == Role::LocalOnly
+            && spec.overrides.l1_max_bytes.is_some()
+            && !spec.weighed
+        {
+            Some(
+                "`l1_max_bytes` needs a `weigher` in a `local_only` region, which encodes nothing"
+                    .to_owned(),
+            )
         } else if spec.name.trim().is_empty() {
             Some("its name is empty".to_owned())
         } else {
@@ -139,8 +148,9 @@ impl Regions {
     fn create(&self, spec: &RegionSpec, id: Id, settings: RegionSettings) -> Arc<RegionState> {
         let RegionSettings { l1_capacity: capacity, l1_ttl: ttl, l1_idle_ttl: idle_ttl, .. } =
             settings;
-        let store = (!settings.l2_only && spec.role != Role::Tag)
-            .then(|| (self.l1_store)(&L1Limits { capacity, ttl, idle_ttl }));
+        let store = (!settings.l2_only && spec.role != Role::Tag).then(|| {
+            (self.l1_store)(&L1Limits { capacity, max_bytes: settings.l1_max_bytes, ttl, idle_ttl })
+        });
         Arc::new(RegionState {
             name: spec.name,
             role: spec.role,
@@ -148,6 +158,8 @@ impl Regions {
             settings,
             local: Local::new(store),
             counters: RegionCounters::default(),
+            l1_hits: ThreadCounter::default(),
+            forecast: Forecast::default(),
             load_nanos: Counter::default(),
             generations: Mutex::default(),
         })
@@ -169,6 +181,8 @@ pub(crate) struct RegionState {
     pub settings: RegionSettings,
     pub local: Local,
     pub counters: RegionCounters,
+    pub l1_hits: ThreadCounter,
+    pub forecast: Forecast,
     pub load_nanos: Counter,
     generations: Mutex<Generations>,
 }
@@ -221,6 +235,7 @@ impl RegionState {
             }
             self.local.end_era();
         }
+        self.forecast.note_clear();
         self.local.sweep();
     }
 
@@ -237,6 +252,7 @@ impl RegionState {
     }
 
     pub(super) fn forget(&self, target: Target) {
+        self.forecast.note_write(target.id());
         match target {
             Target::Region { .. } => self.begin_era(None),
             Target::Key { key, .. } if self.local.revoke(key) => {
@@ -259,6 +275,7 @@ impl RegionState {
     pub fn stats(&self) -> RegionStats {
         let usage = self.local.usage();
         RegionStats {
+            l1_hits: self.l1_hits.get(),
             l1_size: usage.entries,
             l1_evictions: usage.evictions,
             load_time: Duration::from_nanos(self.load_nanos.get()),

@@ -6,7 +6,7 @@ use std::{panic::AssertUnwindSafe, time::Duration};
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::journal::Journal;
+use super::{convoy::Convoy, journal::Journal};
 use crate::{
     clock::Moment,
     l2::{Command, L2Error, L2Store, Reply, topology::Standing},
@@ -31,6 +31,8 @@ pub(crate) struct Server {
     pub announced: Mutex<Journal<Target>>,
     /// What it said of itself, by the time that the heartbeat was sent.
     pub standings: Mutex<Journal<Standing>>,
+    /// One for each [`Place`](crate::executor::Place).
+    pub convoys: [Convoy; 2],
     pub resubscribe: Notify,
     /// Cancelled when it is no longer a primary.
     pub retired: CancellationToken,
@@ -52,8 +54,16 @@ pub(crate) struct Health {
     pub subscription: Option<Token>,
     /// When the last heartbeat was sent that has come back.
     pub heard_at: Option<Moment>,
-    /// The latest failure, of either connection.
+    /// The latest failure of a command or of connecting.
     pub failure: Option<L2Error>,
+    /// Why there is no subscription, if the last attempt failed.
+    pub deafness: Option<L2Error>,
+}
+
+impl Health {
+    pub fn failures(&self) -> Vec<L2Error> {
+        self.failure.iter().chain(&self.deafness).cloned().collect()
+    }
 }
 
 impl Server {
@@ -66,6 +76,7 @@ impl Server {
             taken: Mutex::new(Journal::new(settings.outbox_capacity)),
             announced: Mutex::new(Journal::new(settings.outbox_capacity)),
             standings: Mutex::new(Journal::new(MOST_STANDINGS)),
+            convoys: Default::default(),
             resubscribe: Notify::new(),
             retired: CancellationToken::new(),
             breaker: settings.breaker,
@@ -76,9 +87,10 @@ impl Server {
         self.health.borrow().up
     }
 
-    /// Whether a call should try it.
+    /// Whether a call should try it. Even without a breaker, a successor has its handover first.
     pub fn admits(&self) -> bool {
-        !self.breaker || self.is_up()
+        let health = self.health.borrow();
+        health.up || (!self.breaker && (health.term.is_some() || self.name().is_none()))
     }
 
     /// One round trip, whatever the breaker says. Runs on the executor.
@@ -95,8 +107,7 @@ impl Server {
         let mut news = false;
         self.health.send_if_modified(|health| {
             let went_down = health.up && !full;
-            let kind = std::mem::discriminant;
-            news = went_down || health.failure.as_ref().map(kind) != Some(kind(error));
+            news = went_down || error.is_news(health.failure.as_ref());
             health.up &= full;
             health.failure = Some(error.clone());
             news

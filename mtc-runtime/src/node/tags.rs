@@ -1,7 +1,7 @@
 //! When this node last heard of a write of each tag.
 
 use std::sync::{
-    OnceLock,
+    Arc, OnceLock,
     atomic::{AtomicU64, Ordering::SeqCst},
 };
 
@@ -16,7 +16,7 @@ pub(crate) struct TagWrites {
     latest: OnceLock<Box<[AtomicU64]>>,
 }
 
-pub(crate) fn stripes(tags: impl IntoIterator<Item = Id>) -> Box<[u16]> {
+pub(crate) fn stripes(tags: impl IntoIterator<Item = Id>) -> Arc<[u16]> {
     tags.into_iter().map(stripe).collect()
 }
 

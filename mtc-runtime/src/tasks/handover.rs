@@ -60,7 +60,9 @@ async fn hand_over(
     for round_trip in round_trips(&node.write_commands(link, fences.collect())) {
         let replies = new.send(round_trip, limit).await.ok()?;
         // A partition that has moved for good is not among those that it inherits.
-        if replies.iter().any(|reply| matches!(reply.notice.as_deref(), Some(Notice::Migrating(_))))
+        if !replies
+            .iter()
+            .all(|reply| matches!(reply.notice.as_deref(), None | Some(Notice::Moved(_))))
         {
             return None;
         }

@@ -77,7 +77,8 @@ pub(super) async fn beat(
 ) -> Result<Option<Standing>, L2Error> {
     let subscription = server.health.borrow().subscription.unwrap_or(Token::NONE);
     let message = Message::Heartbeat { subscription, sent_at: sent_at.0 };
-    let partition = link.routes.load().partitions_of(server).next().unwrap_or_default();
+    // Resharding takes a server's lowest slots first, and the note of a handover should stay.
+    let partition = link.routes.load().partitions_of(server).last().unwrap_or_default();
     let heartbeat = [node.heartbeat(link, partition, message, inherits)];
     let reply = server.send(&heartbeat, node.settings.l2_timeout).await?.pop();
     Ok(match reply.and_then(|reply| reply.notice).map(|notice| *notice) {

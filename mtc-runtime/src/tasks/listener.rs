@@ -17,7 +17,7 @@ pub(super) async fn run(node: &Arc<Node>, link: &Link, server: &Arc<Server>) {
     let settings = &node.settings;
     let channels = [link.channel.to_string(), link.heartbeat_channel(node.id)];
     let patience = settings.max_staleness + settings.l2_timeout;
-    let (mut first, mut failing) = (true, false);
+    let mut first = true;
     while !server.retired.is_cancelled() {
         let mut next_attempt = Instant::now() + settings.heartbeat_interval();
         let (id, heard) = (node.token(), Notify::new());
@@ -27,11 +27,12 @@ pub(super) async fn run(node: &Arc<Node>, link: &Link, server: &Arc<Server>) {
             server.store.subscribe(&channels, Arc::new(move |bytes| hearing.hear(bytes)));
         match bounded(settings.connect_timeout, subscribing).await {
             Ok(ended) => {
-                failing = false;
                 // Heartbeats name the subscription only from here, so none vouches for the gap.
                 ear.note_gap();
                 node.counters.resyncs.add((!first).into());
-                server.health.send_modify(|health| health.subscription = Some(ear.id));
+                server.health.send_modify(|health| {
+                    (health.subscription, health.deafness) = (Some(ear.id), None)
+                });
                 tokio::select! {
                     biased;
                     () = ended => tracing::debug!("the subscription has ended"),
@@ -41,14 +42,14 @@ pub(super) async fn run(node: &Arc<Node>, link: &Link, server: &Arc<Server>) {
                 server.health.send_modify(|health| health.subscription = None);
             }
             Err(error) => {
-                if !std::mem::replace(&mut failing, true) {
+                if error.is_news(server.health.borrow().deafness.as_ref()) {
                     let server = server.name();
                     tracing::warn!(
                         server,
                         "cannot subscribe, so L1 entries last `max_staleness`: {error}"
                     );
                 }
-                server.health.send_modify(|health| health.failure = Some(error));
+                server.health.send_modify(|health| health.deafness = Some(error));
             }
         }
         first = false;

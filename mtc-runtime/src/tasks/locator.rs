@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// The least time between two attempts, however many calls are redirected.
-const PAUSE: Duration = Duration::from_millis(10);
+const PAUSE: Duration = Duration::from_millis(50);
 
 pub(super) async fn run(node: Arc<Node>) {
     let Some(link @ Link { topology: Some(topology), .. }) = &node.link else { return };
@@ -29,7 +29,9 @@ pub(super) async fn run(node: Arc<Node>) {
             }
             Ok(())
         });
-        if let (Err(error), None) = (&outcome, &link.located.borrow().failure) {
+        if let Err(error) = &outcome
+            && error.is_news(link.located.borrow().failure.as_ref())
+        {
             tracing::warn!(
                 "cannot tell which servers are primaries, so reads go to the database: {error}"
             );
@@ -50,6 +52,9 @@ fn adopt(
     topology: &dyn Topology,
     layout: &Layout,
 ) -> Result<(), L2Error> {
+    if layout.owners.contains(&None) {
+        tracing::warn!("some slots have no primary, so their keys are read from the database");
+    }
     let old = link.routes.load_full();
     let mut new = Routes::default();
     for address in layout.owners.iter().flatten().chain(&layout.spares).collect::<BTreeSet<_>>() {

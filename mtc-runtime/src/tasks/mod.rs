@@ -35,10 +35,10 @@ pub(crate) async fn start(node: &Arc<Node>, running: DropGuard) -> Result<(), St
         .load()
         .servers
         .iter()
-        .map(|server| server.health.borrow().failure.clone())
+        .flat_map(|server| server.health.borrow().failures())
         .collect::<Vec<_>>();
-    for failure in failures.into_iter().chain([link.located.borrow().failure.clone()]) {
-        if let Some(L2Error::Refused(refusal)) = failure {
+    for failure in failures.into_iter().chain(link.located.borrow().failure.clone()) {
+        if let L2Error::Refused(refusal) = failure {
             return Err(refusal);
         }
     }
@@ -51,7 +51,9 @@ async fn first_answers(link: &Link) {
     for server in &link.routes.load_full().servers {
         let mut health = server.health.subscribe();
         let _ = health
-            .wait_for(|health| (health.up && health.heard_at.is_some()) || health.failure.is_some())
+            .wait_for(|health| {
+                (health.up && health.heard_at.is_some()) || !health.failures().is_empty()
+            })
             .await;
     }
 }
@@ -97,8 +99,8 @@ impl Drop for Open {
 async fn run(open: Open, _running: DropGuard) {
     let node = Arc::clone(&open.0);
     node.stopping.cancelled().await;
-    if node.link.is_some() {
-        drain(&node).await;
+    if let Some(link) = &node.link {
+        drain(&node, link).await;
     }
     drop(open);
     node.executor.close().await;
@@ -117,14 +119,17 @@ async fn run(open: Open, _running: DropGuard) {
     node.resync();
 }
 
-/// Waits until every write has reached L2, or the deadline.
-async fn drain(node: &Arc<Node>) {
+/// Waits until every write has reached a server that was the primary, or the deadline.
+async fn drain(node: &Arc<Node>, link: &Link) {
     let (limit, began) = (node.settings.shutdown_timeout, Instant::now());
     // A second invalidation that is not due in time is better sent early than never.
     let last_call = began + limit.saturating_sub(2 * node.settings.l2_timeout).max(limit / 2);
     let drained = async {
         // A write is pending before it gives up its token, so this order misses none.
-        while !(node.writes.is_empty() && node.pending.len() == 0) {
+        let idle = || node.writes.is_empty() && node.pending.len() == 0;
+        // Learning of a new primary makes recent writes pending again.
+        while !idle() || link.has_unconfirmed_writes() || !idle() {
+            link.locate_now.notify_one();
             let early = Instant::now() >= last_call;
             node.resolve_doubts(if early { Moment::NEVER } else { node.now() }).await;
             sleep(Duration::from_millis(10)).await;

@@ -1,21 +1,22 @@
 //! Drains the outbox, and does the other work that falls due with time.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use crate::{
+    clock::Moment,
     node::{Link, Node},
     outbox::{self, OutboxError, OutboxRow},
     protocol::{Change, Id, Target},
 };
 
 pub(super) async fn run(node: Arc<Node>) {
-    let mut failing = false;
+    let (mut failing, mut backlog) = (false, Backlog::default());
     loop {
         let _ =
             tokio::time::timeout(node.settings.replay_interval, node.replay_now.notified()).await;
         let any_up = |link: &&Link| link.routes.load().servers.iter().any(|server| server.is_up());
         if let Some(link) = node.link.as_ref().filter(any_up) {
-            let outcome = Run::new(&node, link).drain().await;
+            let outcome = Run::new(&node, link).drain(&mut backlog).await;
             if let (Err(error), false) = (&outcome, failing) {
                 tracing::warn!("cannot read the outbox, so writes stay pending: {error}");
             }
@@ -28,6 +29,36 @@ pub(super) async fn run(node: Arc<Node>) {
         }
     }
 }
+
+/// Spares the outbox the reading, at every run, of rows that wait for a server which is down.
+#[derive(Default)]
+struct Backlog {
+    /// The partitions that could be reached. It all holds only while they stay the same.
+    reached: Vec<bool>,
+    /// No row up to this one is for any of them.
+    skip_to: u64,
+    /// The last row that a run has read, and when. One with a lower number may have committed later.
+    candidate: Option<(u64, Moment)>,
+}
+
+impl Backlog {
+    fn start(&mut self, reached: &[bool]) -> u64 {
+        if self.reached != reached || !reached.contains(&false) {
+            *self = Self { reached: reached.to_vec(), ..Self::default() };
+        }
+        self.skip_to
+    }
+
+    fn note_run(&mut self, began: Moment, last_row: u64, ended: Moment) {
+        if let Some((row, _)) = self.candidate.take_if(|(_, read)| *read + LATEST_COMMIT < began) {
+            self.skip_to = row;
+        }
+        self.candidate.get_or_insert((last_row, ended));
+    }
+}
+
+/// How long after it got its number a row may still appear. Well above a save's deadline.
+const LATEST_COMMIT: Duration = Duration::from_secs(10);
 
 /// A write, with its floor.
 type Fence = (Target, Option<i64>);
@@ -51,13 +82,13 @@ impl<'a> Run<'a> {
         self.reached[self.link.partitions.of(id)]
     }
 
-    async fn drain(mut self) -> Result<(), OutboxError> {
+    async fn drain(mut self, backlog: &mut Backlog) -> Result<(), OutboxError> {
         let Node { outbox, pending, settings, counters, .. } = self.node;
         // Marks are made after their saves, so the outbox now has every one up to this number.
         let (up_to, overflowed) = pending.owed();
+        let (began, mut after) = (self.node.now(), backlog.start(&self.reached));
         self.replay(overflowed.into_iter().map(|part| (part, None)).collect()).await;
         pending.settle_overflowed(up_to, |id| self.reaches(id));
-        let mut after = 0;
         while self.reached.contains(&true) {
             let fetch = outbox.fetch(after, settings.replay_batch);
             let rows = outbox::bounded(outbox::deadline(), fetch).await?;
@@ -71,6 +102,9 @@ impl<'a> Run<'a> {
             self.replay_rows(writes).await?;
         }
         pending.settle_saved(up_to, |id| self.reaches(id));
+        if self.reached == backlog.reached {
+            backlog.note_run(began, after, self.node.now());
+        }
         Ok(())
     }
 
@@ -122,5 +156,24 @@ impl<'a> Run<'a> {
                 node.counters.replay_failed.bump();
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_are_skipped_only_once_read_again_and_until_their_server_is_back() {
+        let (mut backlog, second) = (Backlog::default(), |at| Moment(0) + Duration::from_secs(at));
+        let mut run = |at, reached: [bool; 2], last_row| {
+            let start = backlog.start(&reached);
+            backlog.note_run(second(at), last_row, second(at));
+            start
+        };
+        let one_down =
+            [(0, 5), (10, 6), (11, 7), (12, 8)].map(|(at, last)| run(at, [true, false], last));
+        assert_eq!(one_down, [0, 0, 0, 5]);
+        assert_eq!([13, 30, 31].map(|at| run(at, [true, true], 9)), [0, 0, 0]);
     }
 }

@@ -55,7 +55,7 @@ async fn values_never_reach_redis_and_invalidations_cross_nodes(mode: Mode) {
     let commands: Vec<_> =
         commands.take_while(|command| !command.contains("end-of-the-test")).collect();
     assert!(commands.iter().all(|command| !command.contains("hunter")));
-    assert_eq!(commands.iter().any(|command| command.contains("invalidate")), mode != Mode::L1Only);
+    assert_eq!(commands.iter().any(|command| command.contains("mtc:gen:")), mode != Mode::L1Only);
 }
 
 #[tokio::test]

@@ -179,13 +179,13 @@ async fn resharding_to_a_new_primary_loses_no_write_and_spares_the_slots_that_st
 
 #[tokio::test]
 async fn an_acl_user_needs_the_documented_rights_and_is_told_of_each_that_it_lacks() {
-    const RIGHTS: &str = "~mtc:* &mtc:* +eval +evalsha +get +set +del +time +info +publish +subscribe +cluster|nodes +cluster|slots";
+    const RIGHTS: &str = "~mtc:* &mtc:* +eval +evalsha +get +mget +set +del +time +info +publish +subscribe +cluster|nodes +cluster|slots +asking";
     let page = include_str!("../../../docs/configuration.md");
-    assert!(RIGHTS.split(' ').chain(["+asking"]).all(|right| page.contains(right)));
+    assert!(RIGHTS.split(' ').all(|right| page.contains(right)));
     let (cluster, site) = (Deployment::cluster(false, STEADY), Site::new());
     let grant = |rights: &str| {
         for server in &cluster.servers {
-            server.run(&format!("ACL SETUSER app reset on >hunter2 +asking {rights}"));
+            server.run(&format!("ACL SETUSER app reset on >hunter2 {rights}"));
             server.run("SCRIPT FLUSH");
         }
     };

@@ -41,7 +41,7 @@ async fn write_and_leave(deployment: &Deployment, site: &Site) -> usize {
 /// A heartbeat notes how far the primary has got. The replicas then get that far too.
 async fn replicate(deployment: &Deployment) {
     let primary = &deployment.servers[deployment.primary(0)];
-    let heartbeats = || primary.info("cmdstat_evalsha");
+    let heartbeats = || primary.info("cmdstat_eval");
     for _ in 0..2 {
         let before = heartbeats();
         until("a heartbeat", || heartbeats() != before).await;

@@ -37,7 +37,7 @@ async fn writes_that_a_deposed_primary_took_are_sent_again() {
     let monitor = |server: &Redis| format!("monitor main 127.0.0.1 {} 1", server.port);
     let sentinel = Redis::start_sentinel(&format!("sentinel {}", monitor(&old)));
     let builder = Cache::builder("test").redis_sentinel([sentinel.url()], "main");
-    let laggard = site.node_from(builder.settle(mtc_tests::PATIENCE)).await;
+    let laggard = site.node_from(builder).await;
     let ahead = site.node_from(patient().redis(new.url())).await;
     site.loads(&ahead).await;
     for id in IDS {

@@ -4,9 +4,10 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::{Fetch, Stage, Wanted};
 use crate::{
+    call::weigh,
     clock::{Moment, millis},
     l1::{Claim, Held, Row},
-    l2::{Command, Reply},
+    l2::{Command, Glance, Reply},
     node::{Link, Node, Outcome, Replies, stripes},
     protocol::{Envelope, Id, Op, State, Token},
 };
@@ -167,6 +168,16 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 state.generation(partition(place)).map_or(Token::NONE, |known| known.token);
             commands.push(link.on_entry(id, Op::Read { lease, lease_for, generation, unusable }));
         }
+        let first_round = self.generations.is_empty();
+        let written = first_round
+            && state.forecast.take_written(places.iter().map(|place| self.wanted[*place].id));
+        if let Some(glance) =
+            state.forecast.glance(places.len()).filter(|_| first_round && !written)
+        {
+            for (at, command) in commands.iter_mut().enumerate() {
+                command.glance = Some(if at < ids.len() { Glance::Get } else { glance });
+            }
+        }
         // Noted first, so that they are released if the call is dropped while it waits for the reply.
         self.note_leases(places, |_| (!yielding).then_some(lease));
         let (asked, era) = (node.now(), state.local.era());
@@ -196,6 +207,11 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             }
         }
         self.failures_seen += u32::from(holder_failed);
+        if first_round && !written {
+            let leased = entries.iter().flatten().filter(|reply| reply.granted);
+            let occupied = leased.clone().any(|reply| reply.record.state != State::Absent);
+            state.forecast.note_lookup(leased.count() > 0, occupied);
+        }
     }
 
     /// If its own server `answered`, its lease would keep others waiting for a load that stores nothing.
@@ -307,6 +323,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         let wanted = &self.wanted[place];
         let claim = wanted.flight.as_ref()?.claim.clone();
         let held = Held {
+            bytes: weigh(&self.node, &self.state, self.region, value.as_ref(), sealed),
             timed: not_after.is_some(),
             claim: Claim { began: claim.began.min(self.as_of), ..claim },
             expires: until.min(self.node.now() + self.state.settings.l1_ttl),

@@ -43,25 +43,29 @@ pub(super) fn from_l1<K: 'static, V: Clone + 'static, Via>(
     key: &(impl AsKey<K, Via> + ?Sized),
     options: &Options,
 ) -> Option<Option<V>> {
-    let held = usable(node, state, slot, options);
-    let row = held.as_ref().and_then(|held| held.row.downcast_ref::<Row<K, V>>());
-    let Some(row) = row.filter(|row| key.is_key(&row.key)) else {
-        state.counters.l1_misses.add(state.local.has_store().into());
-        return None;
-    };
-    state.counters.l1_hits.bump();
-    Some(row.value.clone())
+    let mut answer = None;
+    state.local.read(slot, |held| {
+        if let Some(row) = held.row.downcast_ref::<Row<K, V>>()
+            && key.is_key(&row.key)
+            && is_usable(node, state, held, options)
+        {
+            answer = Some(row.value.clone());
+        }
+    });
+    if answer.is_some() {
+        state.l1_hits.bump();
+    } else if state.local.has_store() {
+        state.counters.l1_misses.bump();
+    }
+    answer
 }
 
 #[inline]
-fn usable(node: &Node, state: &RegionState, slot: u64, options: &Options) -> Option<Arc<Held>> {
-    let held = state.local.get(slot)?;
-    let now = node.now();
-    let usable = now < held.expires
-        && node.trusts(state, &held.claim, now)
+fn is_usable(node: &Node, state: &RegionState, held: &Held, options: &Options) -> bool {
+    node.executor.clock.is_before(held.expires.min(node.trust_ends(&held.claim)))
+        && state.local.stands(&held.claim)
         && node.tags.untouched(held.tags.as_deref(), held.claim.tag_writes)
-        && options.accepts(&held);
-    usable.then_some(held)
+        && options.accepts(held)
 }
 
 pub(super) struct Fetch<K: 'static, V: 'static> {
@@ -259,7 +263,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 let since = held.claim.tag_writes;
                 (since == tag_writes || node.tags.untouched(held.tags.as_deref(), since))
                     && now <= held.expires
-                    && node.is_recent(&held.claim, now)
+                    && now < node.trust_ends(&held.claim)
                     && self.options.accepts(held)
             };
             match flight.outcome.get() {
@@ -278,12 +282,11 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     fn take_what_came_meanwhile(&mut self) {
         for place in self.places(|stage| matches!(stage, Stage::Open)) {
             let Wanted { key, slot, .. } = &self.wanted[place];
-            let same_key = |held: &Arc<Held>| {
+            let answers = |held: &Held| {
                 held.row.downcast_ref::<Row<K, V>>().is_some_and(|row| row.key == *key)
+                    && is_usable(&self.node, &self.state, held, &self.options)
             };
-            if let Some(held) =
-                usable(&self.node, &self.state, *slot, &self.options).filter(same_key)
-            {
+            if let Some(held) = self.state.local.get(*slot).filter(answers) {
                 self.state.counters.coalesced.bump();
                 self.share(place, held);
             }
@@ -291,7 +294,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     }
 
     /// Answers a key that this call leads, and with it the key's waiters.
-    fn share(&mut self, place: usize, held: Arc<Held>) {
+    fn share(&mut self, place: usize, held: Held) {
         let wanted = &mut self.wanted[place];
         wanted.stage = Stage::Answered(Arc::clone(&held.row));
         if let Some(flight) = &wanted.flight {
@@ -301,9 +304,9 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
 
     /// [`share`](Self::share), and into L1 if no write has come since the flight began.
     fn keep(&mut self, place: usize, held: Held) {
-        let (held, slot) = (Arc::new(held), self.wanted[place].slot);
+        let slot = self.wanted[place].slot;
         let untouched = self.node.tags.untouched(held.tags.as_deref(), held.claim.tag_writes);
-        self.state.count_fill(untouched && self.state.local.fill(slot, Arc::clone(&held)));
+        self.state.count_fill(untouched && self.state.local.fill(slot, &held));
         self.share(place, held);
     }
 

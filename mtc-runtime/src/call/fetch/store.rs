@@ -9,7 +9,7 @@ use std::{
 
 use super::{Fetch, Stage};
 use crate::{
-    call::{Options, seal, tag_ids},
+    call::{Options, seal, tag_ids, weigh},
     clock::{Moment, millis},
     codec::Unstorable,
     l1::{Held, Row, SharedRow},
@@ -28,6 +28,7 @@ pub(super) struct Loaded {
     /// Whether `until` comes from the attribute, and so has to be kept to exactly.
     timed: bool,
     tags: Option<Vec<Id>>,
+    bytes: u32,
     fate: Fate,
 }
 
@@ -81,8 +82,10 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             }
         };
         if found { &state.counters.loads_value } else { &state.counters.loads_none }.bump();
+        let sealed = if let Fate::Send(sealed) = &fate { &sealed[..] } else { &[] };
         let wanted = &mut self.wanted[place];
         wanted.loaded = Some(Loaded {
+            bytes: weigh(node, state, self.region, value.as_ref(), sealed),
             state: if found { State::Value } else { State::Missing },
             version: options.version_of(self.region, value.as_ref()).filter(|_| found),
             row: Arc::new(Row { key: wanted.key.clone(), value }),
@@ -116,7 +119,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                     self.keep(place, held);
                 }
                 Fate::Send(_) | Fate::Keep => self.keep(place, held),
-                Fate::Share => self.share(place, Arc::new(held)),
+                Fate::Share => self.share(place, held),
                 Fate::Withhold => self.wanted[place].stage = Stage::Answered(held.row),
             }
         }
@@ -126,10 +129,14 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     /// The body's answer for a key, as L1 would hold it until `limit` at the latest.
     fn own(&self, place: usize, limit: Moment) -> Option<(Held, Fate)> {
         let wanted = &self.wanted[place];
-        let Loaded { row, state, version, until, timed, tags, fate } = wanted.loaded.clone()?;
+        let Loaded { row, state, version, until, timed, tags, bytes, fate } =
+            wanted.loaded.clone()?;
         let expires = limit.min(until).min(self.node.now() + self.state.settings.l1_ttl);
         let claim = wanted.flight.as_ref()?.claim.clone();
-        Some((Held { claim, expires, state, version, row, timed, tags: tags.map(stripes) }, fate))
+        Some((
+            Held { claim, expires, state, version, row, timed, bytes, tags: tags.map(stripes) },
+            fate,
+        ))
     }
 
     fn sendable(&self) -> impl Iterator<Item = (usize, &Loaded)> {
@@ -189,7 +196,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             State::Tombstone => own.version.is_some() && other.version >= own.version,
             _ => own.version.is_some() && other.version > own.version,
         };
-        self.share(place, Arc::new(instead.filter(newer).unwrap_or(own)));
+        self.share(place, instead.filter(newer).unwrap_or(own));
     }
 
     /// A generation that is asked for after the body counts only if it is from before the body: it

@@ -13,7 +13,7 @@ use crate::{
     call::{
         outgoing::{self, Outgoing},
         probe::Ending,
-        seal,
+        seal, weigh,
     },
     clock::millis,
     l1::{Claim, Held, Row},
@@ -107,13 +107,17 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Send + Sync> Write<K, V> {
         let answer = Answer { version, ttl: millis(ttl), serial: node.token(), generation, body };
         let change =
             if state == State::Value { Change::Put(answer) } else { Change::Delete(answer) };
+        let bytes = weigh(node, region, self.region, self.value.as_ref(), &sealed);
         let row = Row { key: self.keys.as_ref()?.first()?.clone(), value: self.value.take() };
         let slot = region.local.slot(&row.key);
         let claim =
             Claim { era: open.era, ..region.local.claim(*open.ids.first()?, open.began, 0) };
         let expires = now + ttl.min(region.settings.l1_ttl);
         let (row, timed) = (Arc::new(row), own_ttl.is_some());
-        Some((change, (slot, Held { claim, expires, state, version, row, tags: None, timed })))
+        Some((
+            change,
+            (slot, Held { claim, expires, state, version, row, tags: None, timed, bytes }),
+        ))
     }
 }
 

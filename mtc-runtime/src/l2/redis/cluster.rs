@@ -1,7 +1,7 @@
 //! What a server of a Cluster says about the others, and where the partitions lie among the slots.
 
 use redis::{ErrorKind, FromRedisValue, RedisResult, Value, aio::MultiplexedConnection};
-use std::{collections::HashMap, ops::RangeInclusive, sync::LazyLock};
+use std::{collections::HashMap, net::IpAddr, ops::RangeInclusive, sync::LazyLock};
 
 use super::directory::{Claim, View};
 
@@ -33,11 +33,16 @@ pub(super) async fn view(link: &mut MultiplexedConnection, host: &str) -> RedisR
     let mut questions = redis::pipe();
     questions.cmd("CLUSTER").arg("NODES").cmd("CLUSTER").arg("SLOTS");
     let (nodes, slots): (String, Vec<Vec<Value>>) = questions.query_async(link).await?;
-    read(&nodes, &endpoints(slots), host)
-        .ok_or_else(|| (ErrorKind::Parse, "cannot read CLUSTER NODES").into())
+    let view = read(&nodes, &endpoints(slots), host);
+    let view = view.ok_or((ErrorKind::Parse, "cannot read CLUSTER NODES"))?;
+    // A server that has left its Cluster stays up, as one of its own.
+    if view.claims.iter().all(Option::is_none) {
+        return Err((ErrorKind::Client, "the server knows of no primary with slots").into());
+    }
+    Ok(view)
 }
 
-/// By node id. Only `CLUSTER SLOTS` tells whether a server goes by its address or by its name.
+/// By node id. Only `CLUSTER SLOTS` tells whether servers go by their addresses or by their names.
 fn endpoints(slots: Vec<Vec<Value>>) -> HashMap<String, String> {
     let servers = slots.into_iter().flat_map(|range| range.into_iter().skip(2));
     let endpoint = |server: Value| {
@@ -50,6 +55,8 @@ fn endpoints(slots: Vec<Vec<Value>>) -> HashMap<String, String> {
 
 fn read(nodes: &str, endpoints: &HashMap<String, String>, own_host: &str) -> Option<View> {
     let mut view = View { claims: vec![None; PARTITIONS], ..View::default() };
+    // A primary without slots has no endpoint yet, and is taken to go by what the others do.
+    let by_name = endpoints.values().any(|host| host.parse::<IpAddr>().is_err());
     for line in nodes.lines().filter(|line| !line.is_empty()) {
         let fields: Vec<_> = line.split(' ').collect();
         let [id, address, flags, _, _, _, epoch, _, ranges @ ..] = &fields[..] else { return None };
@@ -58,8 +65,10 @@ fn read(nodes: &str, endpoints: &HashMap<String, String>, own_host: &str) -> Opt
             continue;
         }
         let (ip, port) = address.split('@').next()?.rsplit_once(':')?;
-        let ip = if ip.is_empty() { own_host } else { ip };
-        let address = format!("{}:{port}", endpoints.get(*id).map_or(ip, |host| host));
+        let name = address.split(',').nth(1).filter(|_| by_name);
+        let mut hosts =
+            [endpoints.get(*id).map(String::as_str), name, Some(ip)].into_iter().flatten();
+        let address = format!("{}:{port}", hosts.find(|host| !host.is_empty()).unwrap_or(own_host));
         // A slot that is on its way is listed again, in brackets.
         let ranges =
             ranges.iter().filter(|range| !range.starts_with('[')).map(|range| slots(range));
@@ -98,7 +107,7 @@ mod tests {
                      b 10.0.0.2:7001@17001,b.internal master - 0 1 5 connected 4096-8190 8191\n\
                      c ::1:7002@17002 master,fail - 0 1 4 disconnected 8192-12287\n\
                      d 10.0.0.4:7003@17003 slave b 0 1 5 connected\n\
-                     e 10.0.0.5:7004@17004,,tls-port=0 master - 0 1 0 connected\n\
+                     e 10.0.0.5:7004@17004,e.internal,tls-port=0 master - 0 1 0 connected\n\
                      f :0@0 master,noaddr - 0 1 1 disconnected 12288-16383\n";
         let view = read(nodes, &[("b".into(), "b.internal".into())].into(), "seed").unwrap();
         let claims =
@@ -107,7 +116,7 @@ mod tests {
             claims,
             [Some(("seed:7000", 3)), Some(("b.internal:7001", 5)), Some(("::1:7002", 4)), None]
         );
-        assert_eq!(view.primaries, ["seed:7000", "b.internal:7001", "10.0.0.5:7004"]);
+        assert_eq!(view.primaries, ["seed:7000", "b.internal:7001", "e.internal:7004"]);
         assert_eq!(view.contacts.len(), 4);
         for cut in 0..nodes.len() {
             assert!(

@@ -1,28 +1,53 @@
 //! A connection to one server, and what that server is.
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ErrorKind, InfoDict, RedisResult,
+    AsyncConnectionConfig, Client, Cmd, ErrorKind, InfoDict, Pipeline, RedisResult, Value,
     aio::MultiplexedConnection,
 };
-use std::sync::Arc;
+use std::{
+    borrow::Cow,
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Instant,
+};
+use tokio::runtime::{Handle, Id};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::l2::topology::{Position, Standing};
+use super::near::Near;
+use crate::{
+    clock::millis,
+    l2::{
+        Command,
+        topology::{Position, Standing},
+    },
+};
 
+/// For this long after it was full, a server is not asked for leases with `SET`, which it would
+/// refuse even for a key that it has.
+const FULL_MS: u64 = 1_000;
 /// A generation that is not used through this many planned failovers is void.
 const MOST_INHERITED: usize = 8;
 
-#[derive(Clone)]
 pub(super) struct Connection {
+    client: Client,
     pub link: MultiplexedConnection,
+    /// The runtime that drives `link`.
+    home: Id,
+    near: OnceLock<Near>,
     /// Stands for the server's process, which a connection cannot outlive.
     pub run: u64,
     /// The server's term when it was connected to. A heartbeat fails once that is over.
     pub term: u64,
     pub clustered: bool,
     /// The earlier terms whose generations it honours, latest first.
-    inherited: Arc<Mutex<Vec<u64>>>,
+    inherited: OnceLock<Vec<u64>>,
+    /// When a request was sent, and the server's time when it ran.
+    clock: Mutex<Option<(Instant, u64)>>,
+    full_until: AtomicU64,
 }
 
 /// The cache keeps the time and decides when to reconnect, so the client does neither.
@@ -39,7 +64,11 @@ pub(super) fn info() -> Cmd {
 }
 
 impl Connection {
-    pub async fn identify(mut link: MultiplexedConnection, clustered: bool) -> RedisResult<Self> {
+    pub async fn identify(
+        client: Client,
+        mut link: MultiplexedConnection,
+        clustered: bool,
+    ) -> RedisResult<Self> {
         let info: InfoDict = info().query_async(&mut link).await?;
         let mode: Option<String> = info.get("redis_mode").or_else(|| info.get("server_mode"));
         let mistake = match mode.as_deref() {
@@ -49,22 +78,85 @@ impl Connection {
             Some("sentinel") => "this server is a Sentinel: use `redis_sentinel`",
             _ => {
                 let (run, term) = (hash(&info, &["run_id"])?, term(&info)?);
-                return Ok(Self { link, run, term, clustered, inherited: Arc::default() });
+                let (home, (near, inherited, clock, full_until)) =
+                    (Handle::current().id(), Default::default());
+                return Ok(Self {
+                    client,
+                    link,
+                    home,
+                    near,
+                    run,
+                    term,
+                    clustered,
+                    inherited,
+                    clock,
+                    full_until,
+                });
             }
         };
         Err((ErrorKind::InvalidClientConfig, mistake).into())
     }
 
-    /// The stamps that it honours, as the script takes them: its own first.
+    /// One round trip, on the link of the current runtime if there is one.
+    pub async fn send(&self, pipeline: &Pipeline) -> RedisResult<Vec<Value>> {
+        if pipeline.is_empty() {
+            return Ok(Vec::new());
+        }
+        let runtime = Handle::current().id();
+        let near = (runtime != self.home)
+            .then(|| self.near.get_or_init(|| Near::open(&self.client, self.term, self.clustered)));
+        let link =
+            near.filter(|near| near.is_on(runtime)).and_then(Near::link).unwrap_or(&self.link);
+        link.clone().send_packed_commands(pipeline, 0, pipeline.len()).await
+    }
+
+    /// Servers and firewalls end connections that are idle. Nothing waits for the answer.
+    pub fn keep_near_link_open(&self) {
+        if let Some(link) = self.near.get().and_then(Near::link) {
+            link.clone().send_packed_command(&redis::cmd("TIME")).now_or_never();
+        }
+    }
+
+    /// The channel and the payload. In a Cluster that ends with the server's run.
+    pub fn message<'a>(&self, command: &'a Command) -> Option<(&'a str, Cow<'a, [u8]>)> {
+        let (channel, message) = command.message()?;
+        let signed = || [message, &self.run.to_be_bytes()].concat().into();
+        Some((channel, if self.clustered { signed() } else { message.into() }))
+    }
+
+    pub fn set_clock(&self, sent: Instant, time: u64) {
+        *self.clock.lock() = Some((sent, time));
+    }
+
+    /// The server's time in milliseconds, or up to a round trip more.
+    pub fn now(&self) -> Option<u64> {
+        let (sent, time) = (*self.clock.lock())?;
+        Some(time.min(1 << 47) + 1 + millis(sent.elapsed()))
+    }
+
+    pub fn note_full(&self) {
+        self.full_until.store(self.now().unwrap_or(0) + FULL_MS, Relaxed);
+    }
+
+    pub fn was_full_at(&self, now: u64) -> bool {
+        now < self.full_until.load(Relaxed)
+    }
+
+    pub fn inherited(&self) -> &[u64] {
+        self.inherited.get().map_or(&[], Vec::as_slice)
+    }
+
+    /// The stamps that it honours, as the scripts take them: its own first.
     pub fn stamps(&self) -> Vec<u8> {
-        let inherited = self.inherited.lock();
-        std::iter::once(&self.term).chain(&*inherited).flat_map(|term| term.to_be_bytes()).collect()
+        std::iter::once(&self.term)
+            .chain(self.inherited())
+            .flat_map(|term| term.to_be_bytes())
+            .collect()
     }
 
     pub fn inherit(&self, terms: &[u64]) {
-        let mut inherited = self.inherited.lock();
-        if inherited.is_empty() {
-            inherited.extend(terms.iter().take(MOST_INHERITED));
+        if !terms.is_empty() {
+            self.inherited.get_or_init(|| terms.iter().copied().take(MOST_INHERITED).collect());
         }
     }
 
@@ -84,7 +176,7 @@ impl Connection {
         let forked_at = info.get::<u64>("second_repl_offset").and_then(|next| next.checked_sub(1));
         Ok(Standing {
             term: self.term,
-            inherited: self.inherited.lock().clone(),
+            inherited: self.inherited().to_vec(),
             position: position("master_replid", info.get("master_repl_offset"))
                 .unwrap_or(Position { stream: self.term, offset: u64::MAX }),
             promoted_at: position("master_replid2", forked_at),

@@ -22,13 +22,15 @@ use crate::{
     node::bounded,
 };
 
-/// A deposed primary still names itself, so one opinion is not enough.
+/// How many servers are asked at once.
 const OPINIONS: usize = 3;
-/// How long the others get once one has answered.
+/// How long the others get once enough have answered.
 const GRACE: Duration = Duration::from_millis(50);
-/// How long a claim outranks older ones after it was last heard. Epochs start again when a
-/// deployment is made anew.
-const MEMORY: Duration = Duration::from_secs(10);
+/// How long a claim outranks older ones after it was last heard. Sentinels tell each other their news
+/// every two seconds, and epochs start again when a deployment is made anew.
+const MEMORY: Duration = Duration::from_secs(3);
+/// After this many rounds one contact makes way, so that nodes do not all stay with the first seeds.
+const TURN: u64 = 40;
 
 /// One server's opinion.
 #[derive(Default)]
@@ -69,8 +71,7 @@ pub(crate) struct Directory {
 struct State {
     /// Those that answered last time come first.
     idle: VecDeque<Contact>,
-    /// With the number of the round that asked.
-    asked: JoinSet<(u64, Contact, Result<View, L2Error>)>,
+    asked: JoinSet<(Contact, Result<View, L2Error>)>,
     /// The addresses of both.
     known: HashSet<String>,
     round: u64,
@@ -81,6 +82,8 @@ struct State {
 struct Contact {
     address: String,
     link: Option<MultiplexedConnection>,
+    /// The last round in which it was asked.
+    round: u64,
 }
 
 impl Directory {
@@ -117,10 +120,11 @@ impl Directory {
 
     /// Asks the next contact, in a task that may outlast the round.
     fn ask(&self, state: &mut State, mut contact: Contact) {
-        let (kind, round, patience) = (self.kind.clone(), state.round, self.patience);
+        let (kind, patience) = (self.kind.clone(), self.patience);
+        contact.round = state.round;
         let client = address::client_at(&self.contact, &contact.address);
         state.asked.spawn(async move {
-            let Contact { address, link } = &mut contact;
+            let Contact { address, link, .. } = &mut contact;
             let asking = async {
                 let client = client?;
                 let view = async {
@@ -139,7 +143,7 @@ impl Directory {
                 view.await.map_err(|error| classify_answer(&error))
             };
             let view = bounded(patience, asking).await;
-            (round, contact, view)
+            (contact, view)
         });
     }
 
@@ -147,75 +151,108 @@ impl Directory {
     async fn poll(&self, state: &mut State) -> Result<Vec<View>, L2Error> {
         state.round += 1;
         let (mut views, mut failure) = (Vec::new(), L2Error::unavailable("no server answers"));
-        let (mut untried, mut awaited) = (state.idle.len(), 0);
-        let mut deadline = Instant::now() + self.patience;
+        let (mut awaited, mut deadline) = (0, Instant::now() + self.patience);
         loop {
-            while untried > 0
-                && awaited + views.len() < OPINIONS
-                && let Some(contact) = state.idle.pop_front()
+            while awaited + views.len() < OPINIONS
+                && let Some(contact) = state.next_to_ask()
             {
                 self.ask(state, contact);
-                (untried, awaited) = (untried - 1, awaited + 1);
+                awaited += 1;
             }
-            let next = if awaited > 0 {
-                timeout_at(deadline, state.asked.join_next()).await.ok().flatten()
-            } else {
-                state.asked.try_join_next()
+            let next = match awaited {
+                0 => state.asked.try_join_next(),
+                _ => timeout_at(deadline, state.asked.join_next()).await.ok().flatten(),
             };
-            let Some(Ok((round, contact, view))) = next else { break };
-            let place = if view.is_ok() { untried } else { state.idle.len() };
-            state.idle.insert(place, contact);
+            let Some(Ok((contact, view))) = next else { break };
+            let in_time = contact.round == state.round;
+            awaited -= usize::from(in_time);
+            state.idle.push_back(contact);
             match view {
-                _ if round != state.round => continue,
-                Ok(view) => {
+                Ok(view) if in_time => {
+                    state.learn(&view.contacts);
                     views.push(view);
-                    deadline = deadline.min(Instant::now() + GRACE);
+                    if self.suffice(&views) {
+                        deadline = deadline.min(Instant::now() + GRACE);
+                    }
                 }
                 Err(error) if !matches!(failure, L2Error::Refused(_)) => failure = error,
-                Err(_) => {}
+                _ => {}
             }
-            awaited -= 1;
         }
-        state.idle.make_contiguous().sort_by_key(|contact| contact.link.is_none());
-        for contact in state.idle.iter_mut().skip(OPINIONS) {
-            contact.link = None;
+        state.keep_few_connections();
+        if self.suffice(&views) { Ok(views) } else { Err(failure) }
+    }
+
+    /// A primary that is cut off from its Cluster still names itself, so one opinion is not enough
+    /// there. A Sentinel says for itself whether it is cut off.
+    fn suffice(&self, views: &[View]) -> bool {
+        match (&self.kind, views) {
+            (Kind::Cluster(_), [only]) => only.contacts.len() < 3,
+            _ => !views.is_empty(),
         }
-        if views.is_empty() { Err(failure) } else { Ok(views) }
     }
 }
 
 impl State {
-    /// From now on it asks these, and no others.
-    fn know<'a>(&mut self, addresses: impl Iterator<Item = &'a String> + Clone) {
-        let listed: HashSet<_> = addresses.clone().collect();
-        let Self { idle, known, .. } = self;
-        idle.retain(|contact| listed.contains(&contact.address) || !known.remove(&contact.address));
-        let new = addresses.filter(|address| known.insert((*address).clone()));
-        idle.extend(new.map(|address| Contact { address: address.clone(), link: None }));
+    fn next_to_ask(&mut self) -> Option<Contact> {
+        self.idle.remove(self.idle.iter().position(|contact| contact.round < self.round)?)
     }
 
-    fn merge(&mut self, views: &[View], now: Instant) -> Layout {
+    /// Adds contacts, in an order that differs between nodes.
+    fn learn(&mut self, addresses: &[String]) {
+        let new: HashSet<_> =
+            addresses.iter().filter(|new| self.known.insert((*new).clone())).collect();
+        self.idle.extend(new.into_iter().map(|new| Contact {
+            address: new.clone(),
+            link: None,
+            round: 0,
+        }));
+    }
+
+    fn forget_unless(&mut self, listed: impl Fn(&String) -> bool) {
+        self.idle
+            .retain(|contact| listed(&contact.address) || !self.known.remove(&contact.address));
+    }
+
+    fn keep_few_connections(&mut self) {
+        let turn = self.round.is_multiple_of(TURN) && self.idle.len() > OPINIONS;
+        let contacts = self.idle.make_contiguous();
+        contacts.sort_by_key(|contact| contact.link.is_none());
+        contacts.rotate_left(turn.into());
+        for contact in contacts.iter_mut().skip(OPINIONS) {
+            contact.link = None;
+        }
+    }
+
+    /// `None` while the newest claim that it knows of is one that nobody makes any more.
+    fn merge(&mut self, views: &[View], now: Instant) -> Option<Layout> {
+        self.claims.resize(views.first()?.claims.len(), None);
         for view in views {
-            self.claims.resize(view.claims.len(), None);
             for (held, claim) in self.claims.iter_mut().zip(&view.claims) {
                 held.take_if(|(_, heard)| *heard + MEMORY <= now);
-                let stands = |claim: &&Claim| {
-                    held.as_ref().is_none_or(|(held, _)| claim.epoch > held.epoch || *claim == held)
-                };
-                if let Some(claim) = claim.as_ref().filter(stands) {
-                    *held = Some((claim.clone(), now));
+                match (held, claim) {
+                    (Some((held, heard)), Some(claim)) if claim.address == held.address => {
+                        (held.epoch, *heard) = (held.epoch.max(claim.epoch), now);
+                    }
+                    (Some((held, _)), Some(claim)) if claim.epoch <= held.epoch => {}
+                    (held, Some(claim)) => *held = Some((claim.clone(), now)),
+                    (_, None) => {}
                 }
             }
         }
         let owners: Vec<_> =
             self.claims.iter().map(|held| Some(held.as_ref()?.0.address.clone())).collect();
-        let mut spares = views.first().map(|view| view.primaries.clone()).unwrap_or_default();
+        let mut spares = views.first()?.primaries.clone();
         spares.retain(|spare| {
             views.iter().all(|view| view.primaries.contains(spare))
                 && !owners.iter().flatten().any(|owner| owner == spare)
         });
         spares.sort_unstable();
-        Layout { owners, spares }
+        self.claims
+            .iter()
+            .flatten()
+            .all(|(_, heard)| *heard == now)
+            .then_some(Layout { owners, spares })
     }
 }
 
@@ -230,12 +267,13 @@ impl Topology for Directory {
 
     async fn locate(&self) -> Result<Layout, L2Error> {
         let state = &mut *self.state.lock().await;
-        if state.known.is_empty() {
-            state.know(self.seeds.iter());
-        }
+        state.learn(&self.seeds);
         let views = self.poll(state).await?;
-        state.know(views.iter().flat_map(|view| &view.contacts).chain(&self.seeds));
-        Ok(state.merge(&views, Instant::now()))
+        let listed: HashSet<_> =
+            views.iter().flat_map(|view| &view.contacts).chain(&self.seeds).collect();
+        state.forget_unless(|address| listed.contains(address));
+        let layout = state.merge(&views, Instant::now());
+        layout.ok_or_else(|| L2Error::unavailable("Redis: an older primary is named than before"))
     }
 
     fn server(&self, address: &str) -> Result<Box<dyn L2Store>, L2Error> {
@@ -277,12 +315,13 @@ mod tests {
                 ..View::default()
             };
             let views: Vec<_> = claims.iter().map(view).collect();
-            state.merge(&views, start + Duration::from_secs(seconds)).owners.remove(0).unwrap()
+            let layout = state.merge(&views, start + Duration::from_secs(seconds));
+            layout.map_or("unknown".into(), |mut layout| layout.owners.remove(0).unwrap())
         };
         assert_eq!(owner(0, &[("old", 1), ("new", 2), ("old", 1)]), "new");
-        assert_eq!(owner(9, &[("old", 1)]), "new");
-        assert_eq!(owner(9, &[("new", 2), ("old", 2)]), "new");
-        assert_eq!(owner(18, &[("made anew", 0)]), "new");
-        assert_eq!(owner(19, &[("made anew", 0)]), "made anew");
+        assert_eq!(owner(1, &[("old", 1)]), "unknown");
+        assert_eq!(owner(2, &[("old", 2), ("new", 1)]), "new");
+        assert_eq!(owner(4, &[("made anew", 0)]), "unknown");
+        assert_eq!(owner(5, &[("made anew", 0)]), "made anew");
     }
 }

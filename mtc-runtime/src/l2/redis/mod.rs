@@ -4,19 +4,22 @@ mod address;
 mod cluster;
 mod connection;
 mod directory;
+mod glance;
+mod heartbeat;
+mod near;
 mod script;
 mod sentinel;
 mod subscription;
 #[cfg(feature = "tls")]
 mod tls;
 
-use parking_lot::Mutex;
+use arc_swap::ArcSwapOption;
 use redis::{AsyncConnectionConfig, Client, ErrorKind, RedisError};
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 pub(crate) use self::{address::Access, directory::Directory};
 use self::{connection::Connection, subscription::Sources};
-use super::{Command, L2Error, L2Store, Listener, Reply, Subscription};
+use super::{Command, CommandKind, L2Error, L2Store, Listener, Reply, Subscription};
 use crate::BuildError;
 
 /// One cache's connections to a standalone Redis, version 7 or later.
@@ -27,7 +30,7 @@ pub struct RedisStore {
     client: Client,
     /// Set for a server of a Cluster.
     cluster: Option<Sources>,
-    connection: Mutex<Option<Connection>>,
+    connection: ArcSwapOption<Connection>,
 }
 
 impl RedisStore {
@@ -46,7 +49,7 @@ impl RedisStore {
     }
 
     fn of(client: Client, cluster: Option<Sources>) -> Self {
-        Self { client, cluster, connection: Mutex::new(None) }
+        Self { client, cluster, connection: ArcSwapOption::empty() }
     }
 
     pub(crate) fn database(&self) -> i64 {
@@ -59,17 +62,30 @@ impl L2Store for RedisStore {
     async fn connect(&self) -> Result<(), L2Error> {
         let connecting = async {
             let link = connection::open(&self.client, AsyncConnectionConfig::new()).await?;
-            Connection::identify(link, self.cluster.is_some()).await
+            Connection::identify(self.client.clone(), link, self.cluster.is_some()).await
         };
         let connection = connecting.await.map_err(|error| classify(&error))?;
-        *self.connection.lock() = Some(connection);
+        if let Some(earlier) =
+            self.connection.load().as_ref().filter(|earlier| earlier.term == connection.term)
+        {
+            connection.inherit(earlier.inherited());
+        }
+        self.connection.store(Some(Arc::new(connection)));
         Ok(())
     }
 
     async fn execute(&self, commands: &[Command]) -> Result<Vec<Reply>, L2Error> {
-        let connection = self.connection.lock().clone();
-        let mut connection = connection.ok_or_else(|| L2Error::unavailable("not connected"))?;
-        script::run(&mut connection, commands).await.map_err(|error| classify(&error))
+        let connection =
+            self.connection.load_full().ok_or_else(|| L2Error::unavailable("not connected"))?;
+        let glancing = commands.iter().all(|command| command.glance.is_some());
+        let replies = match (commands, glancing.then(|| connection.now()).flatten()) {
+            ([only], _) if only.kind() == CommandKind::Heartbeat => {
+                heartbeat::send(&connection, only).await.map(|reply| vec![reply])
+            }
+            (_, Some(now)) => glance::run(&connection, commands, now).await,
+            (_, None) => script::run(&connection, &Vec::from_iter(commands)).await,
+        };
+        replies.map_err(|error| classify(&error))
     }
 
     async fn subscribe(
@@ -83,7 +99,7 @@ impl L2Store for RedisStore {
     }
 
     async fn disconnect(&self) {
-        self.connection.lock().take();
+        self.connection.store(None);
     }
 }
 

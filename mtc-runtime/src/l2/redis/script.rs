@@ -1,176 +1,135 @@
 //! Commands as calls of `transition.lua`, and its replies.
 
-use redis::{Cmd, ErrorKind, FromRedisValue, Pipeline, RedisError, RedisResult, Script, Value};
+use bytes::BufMut;
+use redis::{Cmd, ErrorKind, Pipeline, RedisError, RedisResult, Script, Value};
 use std::sync::LazyLock;
 
-use super::connection::{self, Connection};
+use super::connection::Connection;
 use crate::{
     l2::{Command, Reply, topology::Notice},
-    protocol::{Answer, Change, Op, Record, Token},
+    protocol::{Answer, Change, Op, Record, State, Token},
 };
 
 const SOURCE: &str = include_str!("transition.lua");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 
-pub(super) async fn run(
-    connection: &mut Connection,
-    commands: &[Command],
-) -> RedisResult<Vec<Reply>> {
-    if let [heartbeat @ Command { op: Op::Ping { inherits }, .. }] = commands {
-        connection.inherit(inherits);
-        return Ok(vec![ping(connection, heartbeat).await?]);
-    }
-    run_scripts(connection, commands, Pipeline::new()).await?.into_iter().map(reply).collect()
-}
-
-/// The message goes out by itself, so that it also comes back from a server that has been demoted.
-async fn ping(connection: &mut Connection, heartbeat: &Command) -> RedisResult<Reply> {
-    let (channel, message) = message(connection, heartbeat);
-    let mut before = Pipeline::new();
-    before.cmd("PUBLISH").arg(channel).arg(message).add_command(connection::info());
-    let values = run_scripts(connection, std::slice::from_ref(heartbeat), before).await?;
-    let [published, info, note] = values.try_into().map_err(|_| unexpected())?;
-    published.extract_error()?;
-    let mut standing =
-        connection.standing(&FromRedisValue::from_redis_value(info.extract_error()?)?)?;
-    // The note's slot may be on its way to another server.
-    if notice(&note).is_none() {
-        let Value::BulkString(terms) = note.extract_error()? else { return Err(unexpected()) };
-        standing.inherited =
-            terms.as_chunks().0.iter().map(|term| u64::from_be_bytes(*term)).collect();
-        connection.inherit(&standing.inherited);
-    }
-    Ok(Reply::notice(Notice::Primary(standing)))
-}
-
-/// Gives a value for each command in `before`, and then for each of `commands`.
-async fn run_scripts(
-    connection: &mut Connection,
-    commands: &[Command],
-    before: Pipeline,
-) -> RedisResult<Vec<Value>> {
-    let skipped = before.len();
-    let mut values = send(connection, commands, before).await?;
-    let unknown = |value: &Value| matches!(value, Value::ServerError(e) if e.code() == "NOSCRIPT");
+pub(super) async fn run(connection: &Connection, commands: &[&Command]) -> RedisResult<Vec<Reply>> {
+    let mut values = send(connection, commands, false).await?;
     // Only what Redis did not run is sent again: a second run could undo another node's write.
     // If a later command ran, because someone loaded the script meanwhile, the order is lost too.
-    if let Some(first) = values.iter().position(unknown)
-        && values[first..].iter().all(|value| unknown(value) || notice(value).is_some())
+    if let Some(first) = values.iter().position(is_unknown_script)
+        && values[first..].iter().all(|value| is_unknown_script(value) || notice(value).is_some())
     {
         values.truncate(first);
-        let mut load = Pipeline::new();
-        load.cmd("EVAL").arg(SOURCE).arg(0);
-        let again = commands.get(first.saturating_sub(skipped)..).unwrap_or_default();
-        let mut later = send(connection, again, load).await?.into_iter();
-        later.next().map(Value::extract_error).transpose()?;
-        values.extend(later);
+        values.extend(send(connection, commands.get(first..).unwrap_or_default(), true).await?);
     }
-    Ok(values)
+    values.into_iter().map(reply).collect()
+}
+
+pub(super) fn is_unknown_script(value: &Value) -> bool {
+    matches!(value, Value::ServerError(error) if error.code() == "NOSCRIPT")
 }
 
 async fn send(
-    connection: &mut Connection,
-    commands: &[Command],
-    mut pipeline: Pipeline,
+    connection: &Connection,
+    commands: &[&Command],
+    load: bool,
 ) -> RedisResult<Vec<Value>> {
-    let (stamps, mut wanted) = (connection.stamps(), vec![true; pipeline.len()]);
+    let (mut pipeline, stamps) = (Pipeline::with_capacity(commands.len()), connection.stamps());
+    let mut preparations = Vec::new();
+    if load {
+        preparations.push(0);
+        pipeline.cmd("EVAL").arg(SOURCE).arg(0);
+    }
     for command in commands {
         if command.asking {
+            preparations.push(pipeline.len());
             pipeline.cmd("ASKING");
-            wanted.push(false);
         }
-        let mut call = redis::cmd("EVALSHA");
-        call.arg(SCRIPT.get_hash()).arg(1).arg(command.key());
-        arguments(&mut call, &command.op, message(connection, command));
-        call.arg(&stamps);
+        let (packed, body) = pack(&command.op);
+        let mut call = Cmd::with_capacity(9, 400 + body.len());
+        call.arg("EVALSHA").arg(SCRIPT.get_hash()).arg("1").arg(command.key());
+        call.arg(packed).arg(&stamps).arg(body);
+        if let Some((channel, message)) = connection.message(command) {
+            call.arg(channel).arg(&*message);
+        }
         pipeline.add_command(call);
-        wanted.push(true);
     }
-    if pipeline.is_empty() {
-        return Ok(Vec::new());
+    let values = connection.send(&pipeline).await?;
+    if preparations.is_empty() {
+        return Ok(values);
     }
-    let mut values = connection.link.send_packed_commands(&pipeline, 0, pipeline.len()).await?;
-    let mut wanted = wanted.into_iter();
-    values.retain(|_| wanted.next() == Some(true));
-    Ok(values)
+    let outcomes =
+        values.into_iter().enumerate().map(|(at, value)| match preparations.binary_search(&at) {
+            Ok(_) => value.extract_error().map(|_| None),
+            Err(_) => Ok(Some(value)),
+        });
+    outcomes.filter_map(Result::transpose).collect()
 }
 
-fn message<'a>(connection: &Connection, command: &'a Command) -> (&'a str, Vec<u8>) {
-    let Some((channel, message)) = command.message() else { return Default::default() };
-    let publisher = connection.run.to_be_bytes();
-    (channel, [message, if connection.clustered { &publisher } else { &[] }].concat())
-}
-
-fn arguments(call: &mut Cmd, op: &Op, (channel, message): (&str, Vec<u8>)) {
-    let mut named = |name: &str| {
-        call.arg(name).arg(channel).arg(&message);
-    };
-    match op {
+/// The script's first argument, and the body that goes with it.
+fn pack(op: &Op) -> (Vec<u8>, &[u8]) {
+    const BLANK: Fields =
+        Fields { version: None, spans: [0; 3], tokens: [Token::NONE; 3], body: &[] };
+    struct Fields<'a> {
+        version: Option<i64>,
+        /// The operation's own, `settle`, and an answer's TTL.
+        spans: [u64; 3],
+        /// A lease, a serial and a generation.
+        tokens: [Token; 3],
+        body: &'a [u8],
+    }
+    fn answer(answer: &Answer, span: u64, settle: u64, lease: Token) -> Fields<'_> {
+        let (spans, tokens) =
+            ([span, settle, answer.ttl], [lease, answer.serial, answer.generation]);
+        Fields { version: answer.version, spans, tokens, body: &answer.body }
+    }
+    let plain = |span, settle, tokens| Fields { spans: [span, settle, 0], tokens, ..BLANK };
+    let none = Token::NONE;
+    let (code, fields) = match *op {
         Op::Read { lease, lease_for, generation, unusable } => {
-            named("read");
-            call.arg(&token(*lease)).arg(lease_for).arg(&token(*generation)).arg(&token(*unusable));
+            (0, plain(lease_for, 0, [lease, unusable, generation]))
         }
-        Op::Renew { lease, lease_for } => {
-            named("renew");
-            call.arg(&token(*lease)).arg(lease_for);
+        Op::Renew { lease, lease_for } => (1, plain(lease_for, 0, [lease, none, none])),
+        Op::Fill { lease, found, answer: ref loaded, settle } => {
+            (if found { 2 } else { 3 }, answer(loaded, 0, settle, lease))
         }
-        Op::Fill { lease, found, answer: loaded, settle } => {
-            named("fill");
-            answer(call.arg(&token(*lease)).arg(found).arg(settle), loaded);
-        }
-        Op::Write { change, fence_for, settle } => {
-            named(match change {
-                Change::Put(_) => "put",
-                Change::Delete(_) => "delete",
-                Change::Invalidate { .. } => "invalidate",
-            });
-            call.arg(fence_for).arg(settle);
-            match change {
-                Change::Put(new) | Change::Delete(new) => answer(call, new),
-                Change::Invalidate { floor } => version(call, *floor),
+        Op::Write { ref change, fence_for, settle } => match change {
+            Change::Put(new) => (4, answer(new, fence_for, settle, none)),
+            Change::Delete(new) => (5, answer(new, fence_for, settle, none)),
+            Change::Invalidate { floor } => {
+                (6, Fields { version: *floor, ..plain(fence_for, settle, [none; 3]) })
             }
-        }
-        Op::Generation { fresh, keep_for } => {
-            named("generation");
-            call.arg(&token(*fresh)).arg(keep_for);
-        }
-        Op::Rotate { fresh, keep_for, settle } => {
-            named("rotate");
-            call.arg(&token(*fresh)).arg(keep_for).arg(settle);
-        }
-        Op::Ping { .. } => named("ping"),
-    }
-}
-
-fn token(token: Token) -> [u8; 8] {
-    token.0.to_be_bytes()
-}
-
-fn version(call: &mut Cmd, version: Option<i64>) {
-    match version {
-        Some(version) => call.arg(&version.to_be_bytes()),
-        None => call.arg(""),
+        },
+        Op::Generation { fresh, keep_for } => (7, plain(keep_for, 0, [none, none, fresh])),
+        Op::Rotate { fresh, keep_for, settle } => (8, plain(keep_for, settle, [none, none, fresh])),
+        // It is sent by itself, and has a script of its own. Here it would release no lease.
+        Op::Ping { .. } => (1, BLANK),
     };
+    let mut packed = Vec::with_capacity(52);
+    packed.put_slice(&[code, fields.version.is_some().into()]);
+    packed.put_i64(fields.version.unwrap_or(0));
+    for (span, token) in fields.spans.into_iter().zip(fields.tokens) {
+        packed.put_uint(span, 6);
+        packed.put_u64(token.0);
+    }
+    (packed, fields.body)
 }
 
-fn answer(call: &mut Cmd, answer: &Answer) {
-    version(call, answer.version);
-    call.arg(answer.ttl).arg(&token(answer.serial)).arg(&token(answer.generation));
-    call.arg(&*answer.body);
-}
-
-fn notice(value: &Value) -> Option<Notice> {
+/// What a command that did not run has in place of its reply, if that concerns no other command.
+pub(super) fn notice(value: &Value) -> Option<Notice> {
     let Value::ServerError(error) = value else { return None };
     let address = || Some(error.details()?.split_once(' ')?.1.to_owned());
     match error.code() {
         "MOVED" => address().map(Notice::Moved),
         "ASK" => address().map(Notice::Migrating),
+        "OOM" => Some(Notice::Full("Redis: it has reached its `maxmemory`".into())),
         _ => None,
     }
 }
 
 /// The client's own conversion errors would quote the reply, and with it a cached value.
-fn unexpected() -> RedisError {
+pub(super) fn unexpected() -> RedisError {
     (ErrorKind::UnexpectedReturnType, "unexpected reply").into()
 }
 
@@ -178,14 +137,22 @@ fn reply(value: Value) -> RedisResult<Reply> {
     if let Some(notice) = notice(&value) {
         return Ok(Reply::notice(notice));
     }
-    let Value::Array(parts) = value.extract_error()? else { return Err(unexpected()) };
+    let parts = match value.extract_error()? {
+        Value::Int(both @ 0..) => {
+            return Ok(Reply::new(both % 2 == 1, both.unsigned_abs() / 2, Record::default()));
+        }
+        Value::Array(parts) => parts,
+        _ => return Err(unexpected()),
+    };
     let Ok([Value::Int(granted), Value::Int(now), Value::BulkString(record)]) =
         <[Value; 3]>::try_from(parts)
     else {
         return Err(unexpected());
     };
-    let record =
-        if record.is_empty() { Some(Record::default()) } else { Record::decode(record.into()) };
-    let (now, record) = u64::try_from(now).ok().zip(record).ok_or_else(unexpected)?;
+    let (now, mut record) =
+        u64::try_from(now).ok().zip(Record::decode(record.into())).ok_or_else(unexpected)?;
+    if record.state == State::Generation {
+        record.serial = Token::NONE;
+    }
     Ok(Reply::new(granted == 1, now, record))
 }

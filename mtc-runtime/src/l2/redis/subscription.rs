@@ -67,7 +67,7 @@ pub(super) async fn subscribe(
     let mut link =
         connection::open(client, AsyncConnectionConfig::new().set_push_sender(on_push)).await?;
     if cluster.is_some() {
-        let _ = run.set(Connection::identify(link.clone(), true).await?.run);
+        let _ = run.set(Connection::identify(client.clone(), link.clone(), true).await?.run);
     }
     link.subscribe(channels).await?;
     let source = cluster.zip(run.get()).map(|(sources, run)| sources.add(*run));

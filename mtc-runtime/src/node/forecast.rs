@@ -1,0 +1,67 @@
+//! Guesses what a lookup will find in L2, so that it takes the cheapest way that needs one round trip.
+//!
+//! A wrong guess costs time, and never a right answer.
+
+use std::sync::atomic::{AtomicBool, AtomicU16, Ordering::Relaxed};
+
+use crate::{l2::Glance, protocol::Id};
+
+const PLACES: usize = 2_048;
+
+pub(crate) struct Forecast {
+    /// A trace of each key that was written lately and not looked up since. It may be a fence.
+    written: Box<[AtomicU16]>,
+    /// Whether the last lookup missed any key.
+    missed: AtomicBool,
+    /// Whether it found a record of no use that no write accounts for, as after a clear.
+    blocked: AtomicBool,
+}
+
+impl Default for Forecast {
+    fn default() -> Self {
+        let written = (0..PLACES).map(|_| AtomicU16::new(0)).collect();
+        Self { written, missed: AtomicBool::new(true), blocked: AtomicBool::new(true) }
+    }
+}
+
+impl Forecast {
+    fn place(&self, id: Id) -> (&AtomicU16, u16) {
+        let [.., a, b, c, d] = id.short().to_be_bytes();
+        (
+            &self.written[usize::from(u16::from_be_bytes([a, b])) % PLACES],
+            u16::from_be_bytes([c, d]) | 1,
+        )
+    }
+
+    pub fn note_write(&self, id: Id) {
+        let (place, trace) = self.place(id);
+        place.store(trace, Relaxed);
+    }
+
+    pub fn note_clear(&self) {
+        self.note_lookup(true, true);
+    }
+
+    pub fn note_lookup(&self, missed: bool, blocked: bool) {
+        for (flag, value) in [(&self.missed, missed), (&self.blocked, blocked)] {
+            if flag.load(Relaxed) != value {
+                flag.store(value, Relaxed);
+            }
+        }
+    }
+
+    /// Whether any of the keys was written lately, which it then forgets.
+    pub fn take_written(&self, ids: impl Iterator<Item = Id>) -> bool {
+        let places =
+            ids.map(|id| self.place(id)).filter(|(place, trace)| place.load(Relaxed) == *trace);
+        places.map(|(place, _)| place.store(0, Relaxed)).count() > 0
+    }
+
+    /// For a lookup of this many keys, none of which was written lately.
+    pub fn glance(&self, keys: usize) -> Option<Glance> {
+        match keys {
+            1 => (!self.blocked.load(Relaxed)).then_some(Glance::GetOrLease),
+            _ => (!self.missed.load(Relaxed)).then_some(Glance::Get),
+        }
+    }
+}
