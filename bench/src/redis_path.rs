@@ -4,7 +4,7 @@ use futures_util::{StreamExt, future::join_all};
 use mtc_bench::{Product, Series, heading, interleave};
 use mtc_runtime::{
     Cache, Region, block_on, cache_update, cached_batch, cached_read,
-    l1::{L1Entry, L1Store, L1Usage, MokaStore},
+    l1::{L1Store, MokaStore},
 };
 use mtc_tests::Redis;
 use redis::{AsyncTypedCommands, Script, aio::MultiplexedConnection, io::tcp::TcpSettings};
@@ -209,29 +209,21 @@ fn subscribe(client: &redis::Client) -> mpsc::Receiver<Instant> {
     arrivals
 }
 
-/// Tells when it has dropped an entry.
+/// Tells when an entry has left the index.
 struct Telling(MokaStore, mpsc::SyncSender<Instant>);
 
 impl L1Store for Telling {
-    fn get(&self, slot: u64) -> Option<L1Entry> {
-        self.0.get(slot)
+    fn insert(&self, slot: u64, weight: u32) {
+        self.0.insert(slot, weight);
     }
 
-    fn insert(&self, slot: u64, entry: L1Entry) {
-        self.0.insert(slot, entry);
+    fn touch(&self, slot: u64) {
+        self.0.touch(slot);
     }
 
     fn remove(&self, slot: u64) {
-        self.0.remove(slot);
         let _ = self.1.try_send(Instant::now());
-    }
-
-    fn clear(&self) {
-        self.0.clear();
-    }
-
-    fn usage(&self) -> L1Usage {
-        self.0.usage()
+        self.0.remove(slot);
     }
 }
 
@@ -246,7 +238,7 @@ fn propagation(
     let peer = Ours(
         block_on(
             builder()
-                .l1_store(move |limits| Telling(MokaStore::new(limits), sender.clone()))
+                .l1_store(move |room| Telling(MokaStore::new(room), sender.clone()))
                 .build(),
         )
         .unwrap(),

@@ -8,7 +8,7 @@ use crate::{
     codec::{AnyCodec, Codec},
     context,
     executor::Executor,
-    l1::{L1Factory, L1Limits, L1Store, MokaStore},
+    l1::{L1Factory, L1Room, L1Store, MokaStore},
     l2::{Access, Directory, L2Store, RedisStore, topology::Topology},
     node::{Link, Node, RegionSpec, Regions},
     outbox::{MemoryOutbox, Outbox},
@@ -62,7 +62,7 @@ impl Builder {
             channel: None,
             l2_store: None,
             topology: None,
-            l1_store: Box::new(|limits| Box::new(MokaStore::new(limits))),
+            l1_store: Box::new(|room| Box::new(MokaStore::new(room))),
             outbox: None,
             codec: AnyCodec::default(),
             regions: Vec::new(),
@@ -190,12 +190,12 @@ impl Builder {
         self
     }
 
-    /// Makes each region's L1 with `make`. Default: [`MokaStore::new`].
+    /// Makes the store that decides what stays in each region's L1. Default: [`MokaStore::new`].
     pub fn l1_store<S: L1Store>(
         mut self,
-        make: impl Fn(&L1Limits) -> S + Send + Sync + 'static,
+        make: impl Fn(L1Room) -> S + Send + Sync + 'static,
     ) -> Self {
-        self.l1_store = Box::new(move |limits| Box::new(make(limits)));
+        self.l1_store = Box::new(move |room| Box::new(make(room)));
         self
     }
 

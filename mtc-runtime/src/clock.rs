@@ -69,7 +69,6 @@ impl Clock {
         Self::Runtime(runtime, origin)
     }
 
-    #[inline]
     pub fn now(&self) -> Moment {
         Moment(nanos(match self {
             Self::System(origin, _) => origin.elapsed(),

@@ -2,11 +2,14 @@
 
 use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, OnceLock};
 
 use crate::{BuildError, cache::Handle, node::Node};
 
 static INSTALLED: ArcSwapOption<Handle> = ArcSwapOption::const_empty();
+/// The first cache that was installed, which in most processes is the only one. It is never let go
+/// of, so a hit needs no guard to use it.
+static FIRST: OnceLock<Arc<Handle>> = OnceLock::new();
 
 tokio::task_local! {
     /// Set by `Cache::scope`.
@@ -21,6 +24,7 @@ pub(crate) fn install(handle: &Arc<Handle>) -> Result<(), BuildError> {
     if installed().is_some() {
         return Err(BuildError::AlreadyInstalled);
     }
+    FIRST.get_or_init(|| Arc::clone(handle));
     INSTALLED.store(Some(Arc::clone(handle)));
     Ok(())
 }
@@ -35,9 +39,14 @@ pub(crate) fn installed() -> Option<Arc<Handle>> {
 
 /// Runs `call` with the cache that was named, or else the scope's, or else the installed one.
 #[inline]
-pub(crate) fn with_node<T>(named: Option<&Handle>, call: impl Fn(&Arc<Node>) -> T) -> Option<T> {
-    let open = |handle: &Handle| (!handle.node.is_closed()).then(|| call(&handle.node));
-    let outcome = match named {
+pub(crate) fn with_node<T>(
+    named: Option<&Handle>,
+    mut call: impl FnMut(&Arc<Node>) -> T,
+) -> Option<T> {
+    let mut open = |handle: &Handle| (!handle.node.is_closed()).then(|| call(&handle.node));
+    let first =
+        || FIRST.get().filter(|first| !first.node.is_closed() && SCOPE.try_with(|_| ()).is_err());
+    let outcome = match named.or_else(|| first().map(|first| &**first)) {
         Some(handle) => open(handle),
         None => SCOPE
             .try_with(|handle| open(handle))

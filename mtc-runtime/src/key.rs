@@ -20,11 +20,14 @@ pub trait Key: Clone + Eq + Hash + Serialize + DeserializeOwned + Send + Sync + 
 #[diagnostic::do_not_recommend]
 impl<K: Clone + Eq + Hash + Serialize + DeserializeOwned + Send + Sync + 'static> Key for K {}
 
+pub(crate) type KeyBytes = smallvec::SmallVec<[u8; 64]>;
+
 /// The bytes that stand for `key` in every build and with every codec.
 ///
 /// They decode to `key`, so no other key has them.
-pub(crate) fn encode<K: Key>(key: &K) -> Option<Vec<u8>> {
-    let bytes = rmp_serde::to_vec_named(key).ok()?;
+pub(crate) fn encode<K: Key>(key: &K) -> Option<KeyBytes> {
+    let mut bytes = KeyBytes::new();
+    rmp_serde::encode::write_named(&mut bytes, key).ok()?;
     rmp_serde::from_slice(&bytes).is_ok_and(|decoded: K| decoded == *key).then_some(bytes)
 }
 
@@ -220,7 +223,11 @@ mod tests {
 
     #[test]
     fn ids_keep_format_1() {
-        let id = |bytes: Option<Vec<u8>>| Id::key("shop", "user", &bytes.unwrap()).to_string();
+        let id = |bytes: Option<KeyBytes>| {
+            let mut text = String::new();
+            Id::key("shop", "user", &bytes.unwrap()).append_to(&mut text);
+            text
+        };
         assert_eq!(id(encode(&7_i64)), "MAcAVKTYubaQPSOCfITRRUVyir1xHrLZWcqt9Lq5GtQ");
         assert_eq!(id(encode(&7_i64)), id(encode(&7_u16)));
     }

@@ -32,7 +32,7 @@ pub struct Region<K, V> {
     pub(crate) spec: RegionSpec,
     pub(crate) version: Option<fn(&V) -> i64>,
     pub(crate) weigher: Option<fn(&V) -> usize>,
-    pub(crate) encode_key: fn(&K) -> Option<Vec<u8>>,
+    pub(crate) encode_key: fn(&K) -> Option<key::KeyBytes>,
     /// `None` if its values never go to L2.
     pub(crate) sealer: Option<Sealer<V>>,
 }

@@ -32,7 +32,7 @@ pub struct Tag<K>(Region<K, ()>);
 pub struct Label {
     kind: &'static str,
     /// `None` for a key that is never cached.
-    key: Option<Vec<u8>>,
+    key: Option<crate::key::KeyBytes>,
 }
 
 impl<K: Key> Tag<K> {

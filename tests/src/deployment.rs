@@ -35,8 +35,12 @@ impl Deployment {
 
     /// Three primaries, with a replica each if `replicated`. One that is silent for `timeout` has failed.
     pub fn cluster(replicated: bool, timeout: Duration) -> Self {
+        Self::cluster_with(replicated, timeout, "")
+    }
+
+    pub fn cluster_with(replicated: bool, timeout: Duration, options: &str) -> Self {
         let options = format!(
-            "{QUICK_SYNC} --cluster-enabled yes --cluster-node-timeout {} \
+            "{QUICK_SYNC} {options} --cluster-enabled yes --cluster-node-timeout {} \
              --cluster-require-full-coverage no --cluster-replica-validity-factor 0 \
              --cluster-allow-replica-migration no",
             timeout.as_millis()

@@ -27,10 +27,10 @@ impl Redis {
     }
 
     /// Its port takes only TLS, with `ca.pem`, `server.pem` and `server.key` from `folder`.
-    pub fn start_with_tls(folder: TempDir) -> Self {
+    pub fn start_with_tls(folder: TempDir, options: &str) -> Self {
         let files =
             "--tls-ca-cert-file ca.pem --tls-cert-file server.pem --tls-key-file server.key";
-        Self::start_in(folder, &format!("{files} --port 0 --tls-port"))
+        Self::start_in(folder, &format!("{options} {files} --port 0 --tls-port"))
     }
 
     pub fn start_with(options: &str) -> Self {
@@ -67,7 +67,7 @@ impl Redis {
     fn launch(&mut self) -> bool {
         let program = std::env::var("MTC_REDIS_SERVER").unwrap_or("redis-server".into());
         let mut command = Command::new(&program);
-        command.args(self.options.split(' ')).arg(self.port.to_string());
+        command.args(self.options.split_whitespace()).arg(self.port.to_string());
         command.args(["--bind", "127.0.0.1", "--save", "", "--cluster-port"]);
         command.arg(self.bus_port.to_string());
         command

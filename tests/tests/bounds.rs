@@ -1,15 +1,22 @@
-//! Ten times the load does not grow memory.
+//! Ten times the load does not grow memory, and a hit allocates nothing.
 //!
 //! `MTC_SCALE=100 cargo test --release -p mtc-tests --test bounds` runs it at full size.
 
 use mtc_runtime::{
     Cache, Region, Tag, cached_read,
-    l1::{L1Entry, L1Limits, L1Store, L1Usage, MokaStore},
+    l1::{L1Store, MokaStore},
 };
 use mtc_tests::{Mode, Rig, USERS, until};
 use parking_lot::Mutex;
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
-use std::{alloc::System, sync::Arc, time::Duration};
+use std::{
+    alloc::System,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
@@ -45,6 +52,46 @@ async fn memory_is_bounded() {
     distinct_keys(100_000 * scale).await;
     writes_in_an_outage(10_000 * scale, 500 * scale as usize).await;
     a_flood_that_outruns_the_listener().await;
+    hits().await;
+}
+
+async fn hits() {
+    static SERIALIZED: AtomicUsize = AtomicUsize::new(0);
+
+    #[derive(Clone, PartialEq, Eq, Hash, serde::Deserialize)]
+    struct Counted(i64);
+
+    impl serde::Serialize for Counted {
+        fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            SERIALIZED.fetch_add(1, Relaxed);
+            serializer.serialize_i64(self.0)
+        }
+    }
+
+    static PAGES: Region<(Counted, String), Arc<Counted>> = Region::new("page");
+    static OWNER: Tag<String> = Tag::new("owner");
+
+    #[cached_read(PAGES, key = (Counted(page), owner), tags = [OWNER.of(owner)])]
+    async fn page(owner: &str, page: i64) -> std::io::Result<Option<Arc<Counted>>> {
+        Ok(Some(Arc::new(Counted(page))))
+    }
+
+    let rig = Rig::racing(Mode::Both).await;
+    let allocations = async || {
+        let before = ALLOCATOR.stats().allocations;
+        for number in 0..1_000 {
+            assert_eq!(page("ada", number % 10).await.unwrap().unwrap().0, number % 10);
+        }
+        ALLOCATOR.stats().allocations - before
+    };
+    rig.a.cache.scope(allocations()).await;
+    let (serialized, mut quiet_spells) = (SERIALIZED.load(Relaxed), 0);
+    for _ in 0..20 {
+        quiet_spells += usize::from(rig.a.cache.scope(allocations()).await == 0);
+    }
+    // Heartbeats allocate, on another thread.
+    assert!(quiet_spells >= 10, "{quiet_spells} of 20 spells of hits allocated nothing");
+    assert_eq!(SERIALIZED.load(Relaxed), serialized);
 }
 
 async fn distinct_keys(count: u64) {
@@ -82,25 +129,15 @@ async fn writes_in_an_outage(count: u64, capacity: usize) {
 struct Stalling(MokaStore, Arc<Mutex<()>>);
 
 impl L1Store for Stalling {
-    fn get(&self, slot: u64) -> Option<L1Entry> {
-        self.0.get(slot)
+    fn insert(&self, slot: u64, weight: u32) {
+        self.0.insert(slot, weight);
     }
 
-    fn insert(&self, slot: u64, entry: L1Entry) {
-        self.0.insert(slot, entry);
-    }
+    fn touch(&self, _: u64) {}
 
     fn remove(&self, slot: u64) {
         let _turn = self.1.lock();
         self.0.remove(slot);
-    }
-
-    fn clear(&self) {
-        self.0.clear();
-    }
-
-    fn usage(&self) -> L1Usage {
-        self.0.usage()
     }
 }
 
@@ -109,7 +146,7 @@ async fn a_flood_that_outruns_the_listener() {
     let (redis, shared) = (rig.redis(), Arc::clone(&stall));
     redis.run_with("CONFIG SET client-output-buffer-limit", b"pubsub 1mb 0 0");
     let builder = || Rig::patient(Cache::builder("test")).redis(redis.url());
-    let stalling = move |limits: &L1Limits| Stalling(MokaStore::new(limits), Arc::clone(&shared));
+    let stalling = move |room| Stalling(MokaStore::new(room), Arc::clone(&shared));
     let slow = mtc_tests::Node {
         cache: builder().l1_store(stalling).build().await.unwrap(),
         ..rig.a.clone()

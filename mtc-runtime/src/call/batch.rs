@@ -54,9 +54,8 @@ where
     R: ReturnsMany<K, V, RowKey>,
 {
     let fetch = context::with_node(cache.map(|cache| &*cache.0), |node| {
-        node.regions.with(&region.spec, |bound| {
-            (!fetch::bypasses(bound, &options)).then(|| Fetch::new(node, &bound.state, region))
-        })
+        let bound = node.regions.bound(&region.spec);
+        (!fetch::bypasses(bound, &options)).then(|| Fetch::new(node, &bound.state, region))
     });
     let (keys, places, asked, strays) = Default::default();
     let (from_rows, into_rows) = (R::from_rows, R::into_rows);
@@ -73,13 +72,16 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync, R> Batch<K, V, 
         }
         let mut asked = Asked { key, position, fetched: None, known: false, value: None };
         if let Some(fetch) = &mut self.fetch {
-            let (node, state) = (&fetch.node, &fetch.state);
-            let slot = state.local.slot::<K, _>(&asked.key);
-            match fetch::from_l1::<K, V, _>(node, state, slot, &asked.key, &self.options) {
-                Some(value) => (asked.known, asked.value) = (true, value),
-                None => {
-                    asked.fetched = fetch.want(asked.key.clone(), slot).then(|| fetch.len() - 1);
-                }
+            let take = |value: Option<&V>| asked.value = value.cloned();
+            asked.known = fetch::from_l1::<K, V, _>(
+                &fetch.node,
+                &fetch.state,
+                &asked.key,
+                &self.options,
+                take,
+            );
+            if !asked.known && fetch.want(asked.key.clone()) {
+                asked.fetched = Some(fetch.len() - 1);
             }
         }
         self.keys.push(asked);
@@ -183,9 +185,13 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync, R> Batch<K, V, 
     }
 
     fn take_answers(&mut self) {
-        let Some(fetch) = &self.fetch else { return };
+        let Some(fetch) = &mut self.fetch else { return };
+        let done = fetch.finish_if_answered();
         for asked in self.keys.iter_mut().filter(|asked| !asked.known) {
-            if let Some(value) = asked.fetched.and_then(|place| fetch.answer(place)) {
+            if let Some(value) = asked
+                .fetched
+                .and_then(|place| if done { fetch.take_answer(place) } else { fetch.answer(place) })
+            {
                 (asked.known, asked.value) = (true, value);
             }
         }

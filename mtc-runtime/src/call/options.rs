@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::{
     Label, Region,
     clock::{LONGEST, Moment},
-    l1::Held,
+    l1::Traits,
     protocol::State,
 };
 
@@ -83,10 +83,10 @@ impl Options {
     /// An answer that was stored, say by a write, without the tags or the TTL that this call would
     /// give it, would outlive them.
     #[inline]
-    pub(crate) fn accepts(&self, held: &Held) -> bool {
-        let is_value = held.state == State::Value;
+    pub(crate) fn accepts(&self, Traits { state, tagged, timed }: Traits) -> bool {
+        let is_value = state == State::Value;
         let needs_tags = self.early_tags || (self.late_tags && is_value);
-        (held.tags.is_some() || !needs_tags) && (held.timed || !(self.timed && is_value))
+        (tagged || !needs_tags) && (timed || !(self.timed && is_value))
     }
 
     /// A `ttl` may be the time left until something expires, so it runs from before it was computed.

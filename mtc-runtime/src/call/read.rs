@@ -1,18 +1,15 @@
 //! A read of one key.
 
 use std::{
+    hash::Hash,
     ops::ControlFlow::{self, Break, Continue},
-    sync::Arc,
 };
 
 use super::{
     Options,
     fetch::{self, Fetch},
 };
-use crate::{
-    AsKey, Cache, Region, Returns, block_on, context,
-    node::{Bound, Node, Pulse},
-};
+use crate::{AsKey, Cache, Region, Returns, block_on, context, node::Pulse};
 
 /// Answers from L1, or else gives the rest of the read.
 #[inline]
@@ -23,26 +20,27 @@ pub fn read<K, V, R, Via>(
     options: Options,
 ) -> ControlFlow<R, Read<K, V, R>>
 where
-    K: Clone + Eq + Send + Sync + 'static,
+    K: Clone + Eq + Hash + Send + Sync + 'static,
     V: Clone + Send + Sync + 'static,
     R: Returns<V>,
 {
-    let attempt = |node: &Arc<Node>, bound: &Bound| {
-        if fetch::bypasses(bound, &options) {
-            return Continue(None);
+    // A hit's value is written where it is returned from, and not handed back through each closure.
+    let (mut hit, mut fetch) = (None, None);
+    context::with_node(cache.map(|cache| &*cache.0), |node| {
+        let bound = node.regions.bound(&region.spec);
+        let take = |value: Option<&V>| hit = R::from_answer(value.cloned());
+        if !fetch::bypasses(bound, &options)
+            && !fetch::from_l1(node, &bound.state, key, &options, take)
+        {
+            fetch = Some(Fetch::new(node, &bound.state, region))
+                .and_then(|mut fetch| fetch.want(key.to_key()).then_some(fetch));
         }
-        let slot = bound.state.local.slot(key);
-        if let Some(answer) = fetch::from_l1::<K, V, Via>(node, &bound.state, slot, key, &options) {
-            return R::from_answer(answer).map_or(Continue(None), Break);
-        }
-        let mut fetch = Fetch::new(node, &bound.state, region);
-        Continue(fetch.want(key.to_key(), slot).then_some(fetch))
-    };
-    let outcome = context::with_node(cache.map(|cache| &*cache.0), |node| {
-        node.regions.with(&region.spec, |bound| attempt(node, bound))
     });
     let shape = Shape { from_answer: R::from_answer, into_answer: R::into_answer };
-    outcome.unwrap_or(Continue(None)).map_continue(|fetch| Read { fetch, options, shape })
+    match hit {
+        Some(hit) => Break(hit),
+        None => Continue(Read { fetch, options, shape }),
+    }
 }
 
 /// [`Returns`], captured once, so that a wrong return type is one error and not one a step.
@@ -68,7 +66,8 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync, R> Read<K, V, R> {
         if !Box::pin(fetch.resolve(&self.options)).await {
             return Continue(Self { fetch: None, ..self });
         }
-        match fetch.answer(0).map(self.shape.from_answer) {
+        let answer = fetch.finish_if_answered().then(|| fetch.take_answer(0)).flatten();
+        match answer.map(self.shape.from_answer) {
             Some(Some(answer)) => Break(answer),
             // There is no row, and the method has no way to say so but its own.
             Some(None) => Continue(Self { fetch: None, ..self }),

@@ -37,14 +37,17 @@ enum Kind {
     Struct,
 }
 
+#[inline]
 fn leaf(kind: Kind, bytes: &[u8]) -> u64 {
     xxh3_64_with_seed(bytes, kind as u64)
 }
 
+#[inline]
 fn chain(before: u64, next: u64) -> u64 {
     xxh3_64_with_seed(&next.to_le_bytes(), before)
 }
 
+#[inline]
 fn variant(name: &str) -> u64 {
     leaf(Kind::Variant, name.as_bytes())
 }

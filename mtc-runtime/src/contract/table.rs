@@ -3,12 +3,14 @@ use fastrand::Rng;
 use std::{collections::HashSet, time::Duration};
 
 use crate::{
-    l2::{self, Command, CommandKind, L2Store},
-    protocol::{Answer, Change, Op, State, Token},
+    l2::{self, Command, CommandKind, Glance, L2Store, Reply},
+    protocol::{Answer, Change, Op, Record, State, Token},
 };
 
+/// It outlasts the test.
+const GLANCE_LEASE: u64 = 600_000;
 const KEYS: usize = 50;
-const ROUNDS: usize = 60;
+const ROUNDS: usize = 80;
 
 /// Feeds a connected store random operations, with versions from the whole `i64` range, and checks
 /// each reply and the record after it against the transition table.
@@ -20,16 +22,26 @@ pub async fn l2_store_follows_the_table(store: &impl L2Store, seed: u64) {
     let mut random = Rng::with_seed(seed);
     let mut keys: Vec<_> = (0..KEYS).map(|number| Key::new(seed, number, &mut random)).collect();
     let mut reached = HashSet::new();
-    for _ in 0..ROUNDS {
-        let commands: Vec<_> = keys.iter().flat_map(|key| key.next(&mut random)).collect();
+    // A store may learn its server's time from a heartbeat.
+    let heartbeat = Command::new(format!("mtc:contract:{seed}"), Op::Ping { inherits: Vec::new() });
+    store.execute(&[heartbeat]).await.expect("a heartbeat");
+    for round in 0..ROUNDS {
+        let next = |key: &Key| {
+            if round % 4 == 3 {
+                vec![key.glance(&mut random)]
+            } else {
+                key.next(&mut random).into()
+            }
+        };
+        let commands: Vec<_> = keys.iter().flat_map(next).collect();
         let replies = store.execute(&commands).await.expect("execute");
         assert_eq!(replies.len(), commands.len(), "seed {seed}: replies are missing");
         for (index, (command, reply)) in commands.iter().zip(replies).enumerate() {
-            let stored = &mut keys[index / 2].stored;
+            let stored = &mut keys[index * KEYS / commands.len()].stored;
             let (change, expected) = command.apply(stored.clone(), reply.now);
             assert_eq!(
-                (reply.granted, &reply.record),
-                (expected.granted, &expected.record),
+                (reply.granted, comparable(&reply)),
+                (expected.granted, comparable(&expected)),
                 "seed {seed}: {:?} on {stored:?} at {}",
                 command.op,
                 reply.now
@@ -53,6 +65,12 @@ pub async fn l2_store_follows_the_table(store: &impl L2Store, seed: u64) {
             "seed {seed}: no load stored a {filled:?}"
         );
     }
+}
+
+/// A store may end a glance's lease by its own estimate of the time.
+fn comparable(reply: &Reply) -> Record {
+    let lease_until = reply.record.lease_until.min(reply.now + GLANCE_LEASE / 2);
+    Record { lease_until, ..reply.record.clone() }
 }
 
 struct Key {
@@ -87,6 +105,27 @@ impl Key {
             [self.op(random), show]
         };
         ops.map(|op| Command::new(self.name.clone(), op))
+    }
+
+    /// A lookup that a store may try without a script.
+    fn glance(&self, random: &mut Rng) -> Command {
+        let (generation, unusable) = (Token(random.u64(..3)), Token(random.u64(..3)));
+        let (op, glance) = match (self.is_generation, random.bool()) {
+            (true, _) => (
+                Op::Generation { fresh: token(random), keep_for: span(random).max(1) },
+                Glance::Get,
+            ),
+            (false, leasing) => {
+                let read = Op::Read {
+                    lease: token(random),
+                    lease_for: GLANCE_LEASE,
+                    generation,
+                    unusable,
+                };
+                (read, if leasing { Glance::GetOrLease } else { Glance::Get })
+            }
+        };
+        Command { glance: Some(glance), ..Command::new(self.name.clone(), op) }
     }
 
     fn op(&self, random: &mut Rng) -> Op {

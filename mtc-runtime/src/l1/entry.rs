@@ -1,13 +1,9 @@
-//! What L1 holds.
+//! An answer on its way to callers and into L1.
 
-use std::{any::Any, fmt, sync::Arc};
+use std::{any::Any, sync::Arc};
 
 use super::Ticket;
 use crate::{clock::Moment, protocol::State};
-
-/// A cached answer, as an [`L1Store`](super::L1Store) sees it. Clones are cheap.
-#[derive(Clone)]
-pub struct L1Entry(pub(crate) Held);
 
 #[derive(Clone)]
 pub(crate) struct Held {
@@ -16,15 +12,33 @@ pub(crate) struct Held {
     pub state: State,
     pub version: Option<i64>,
     pub row: SharedRow,
-    /// Where the node notes writes of its tags. `None` if whoever stored it gave it no `tags`.
-    pub tags: Option<Arc<[u16]>>,
+    /// `None` if whoever stored it gave it no `tags`.
+    pub tags: Option<Stripes>,
     /// Whether whoever stored it gave it a `ttl`.
     pub timed: bool,
     /// What its value weighs. Zero unless its region has a bound in bytes.
     pub bytes: u32,
 }
 
+/// Where the node notes writes of an entry's tags.
+pub(crate) type Stripes = Arc<[u16]>;
+
+/// What tells whether an answer will do for a read with certain options.
+#[derive(Clone, Copy)]
+pub(crate) struct Traits {
+    pub state: State,
+    pub tagged: bool,
+    pub timed: bool,
+}
+
+impl Held {
+    pub fn traits(&self) -> Traits {
+        Traits { state: self.state, tagged: self.tags.is_some(), timed: self.timed }
+    }
+}
+
 /// A key with its value, or with the news that it has none.
+#[derive(Clone)]
 pub(crate) struct Row<K, V> {
     pub key: K,
     pub value: Option<V>,
@@ -33,8 +47,7 @@ pub(crate) struct Row<K, V> {
 /// A [`Row`] of its region's types.
 pub(crate) type SharedRow = Arc<dyn Any + Send + Sync>;
 
-/// Taken before L2 or the database is asked, and kept with the answer. The answer is good only
-/// while its claim stands, so there is no moment between checking for a write and filling L1.
+/// Taken before L2 or the database is asked. The answer may enter L1 only while its claim stands.
 #[derive(Clone)]
 pub(crate) struct Claim {
     /// Revoked by a write of the key.
@@ -45,18 +58,4 @@ pub(crate) struct Claim {
     pub tag_writes: u64,
     /// The answer reflects every write that had reached L2 by then.
     pub began: Moment,
-}
-
-impl L1Entry {
-    /// What its value counts for against [`L1Limits::max_bytes`](super::L1Limits::max_bytes).
-    #[must_use]
-    pub fn bytes(&self) -> u32 {
-        self.0.bytes
-    }
-}
-
-impl fmt::Debug for L1Entry {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("L1Entry").finish_non_exhaustive()
-    }
 }

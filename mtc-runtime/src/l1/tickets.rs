@@ -1,11 +1,11 @@
-//! How a write reaches everything on this node that depends on its key.
+//! How a write reaches the calls on this node that have its key in flight.
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use std::sync::{
     Arc, Weak,
     atomic::{
-        AtomicBool, AtomicU64,
+        AtomicBool,
         Ordering::{Acquire, Release},
     },
 };
@@ -14,7 +14,7 @@ use crate::protocol::Id;
 
 type Registry = Mutex<HashMap<u64, Weak<Ticket>>>;
 
-/// The tickets that entries and calls in flight hold now. Each leaves with its last holder.
+/// The tickets that calls in flight hold now. Each leaves with its last holder.
 ///
 /// Dropping a ticket takes the lock, so none may be dropped under it.
 #[derive(Default)]
@@ -23,9 +23,7 @@ pub(crate) struct Tickets(Arc<Registry>);
 /// Stands for "no write of this key has been heard of since".
 pub(crate) struct Ticket {
     revoked: AtomicBool,
-    /// Where L1 holds the entry; 0 until there is one.
-    pub slot: AtomicU64,
-    short_id: u64,
+    pub short_id: u64,
     registry: Arc<Registry>,
 }
 
@@ -54,7 +52,6 @@ impl Tickets {
     fn issue(&self, id: Id, place: &mut Weak<Ticket>) -> Arc<Ticket> {
         let ticket = Arc::new(Ticket {
             revoked: AtomicBool::new(false),
-            slot: AtomicU64::new(0),
             short_id: id.short(),
             registry: Arc::clone(&self.0),
         });

@@ -30,6 +30,8 @@ pub(crate) enum Glance {
     Get,
     /// Or else to be absent.
     GetOrLease,
+    /// `Get` if other lookups share the round trip, and `GetOrLease` otherwise.
+    GetInCompany,
 }
 
 /// What a [`Command`] is for, should a store want to measure or route by it.

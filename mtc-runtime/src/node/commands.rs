@@ -23,7 +23,10 @@ impl Link {
 
     fn command(&self, kind: &str, id: Id, op: Op) -> Command {
         let partition = self.partitions.of(id);
-        let key = format!("{}:{kind}:{id}{}", self.prefix, self.key_suffixes[partition]);
+        let mut key = String::with_capacity(self.prefix.len() + 64);
+        key.extend([&self.prefix, ":", kind, ":"]);
+        id.append_to(&mut key);
+        key.push_str(&self.key_suffixes[partition]);
         Command { partition, ..Command::new(key, op) }
     }
 

@@ -236,7 +236,7 @@ impl Node {
         });
         match (target, own, &command.op) {
             (Target::Key { key, .. }, Some((slot, held)), _) => {
-                region.count_fill(region.local.replace(key, slot, held));
+                region.count_fill(region.local.replace(key, slot, held, self.now()));
             }
             (Target::Region { part, .. }, _, Op::Rotate { fresh, .. }) => {
                 self.cleared(&region, part, *fresh);
@@ -281,7 +281,7 @@ impl Node {
             (Target::Key { key, .. }, Some((slot, own)))
                 if arbiter.accepts(key, slot, &own, now, settle) =>
             {
-                region.count_fill(region.local.replace(key, slot, own));
+                region.count_fill(region.local.replace(key, slot, own, now));
             }
             _ => self.forget(target),
         }

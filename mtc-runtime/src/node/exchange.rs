@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 use std::{sync::Arc, time::Duration};
 
-use super::{Link, Node, Server};
+use super::{Few, Link, Node, Server};
 use crate::{
     clock::Moment,
     l2::{Command, CommandKind, L2Error, Reply, topology::Notice},
@@ -44,7 +44,7 @@ impl Node {
         limit: Duration,
     ) -> Replies {
         let (routes, sent) = (link.routes.load_full(), self.now());
-        let owners: Vec<_> =
+        let owners: Few<_> =
             commands.iter().map(|command| routes.owner(command.partition)).collect();
         let mut replies = self.scatter(link, commands, &owners, limit).await;
 
@@ -78,11 +78,12 @@ impl Node {
             }
             servers.push(server);
         }
-        let left = limit.saturating_sub(self.now().since(sent));
-        for (place, reply) in
-            places.into_iter().zip(self.scatter(link, &again, &servers, left).await)
-        {
-            replies[place] = reply.filter(|reply| reply.notice.is_none());
+        if !again.is_empty() {
+            let left = limit.saturating_sub(self.now().since(sent));
+            let redirected = Box::pin(self.scatter(link, &again, &servers, left)).await;
+            for (place, reply) in places.into_iter().zip(redirected) {
+                replies[place] = reply.filter(|reply| reply.notice.is_none());
+            }
         }
 
         for (command, reply) in commands.iter().zip(&mut replies) {
@@ -102,6 +103,14 @@ impl Node {
         servers: &[Option<&Arc<Server>>],
         limit: Duration,
     ) -> Replies {
+        if let Some(Some(only)) = servers.first()
+            && servers.iter().all(|server| server.is_some_and(|server| Arc::ptr_eq(server, only)))
+        {
+            let mut replies: Replies =
+                self.visit(link, only, commands, limit).await.into_iter().map(Some).collect();
+            replies.resize(commands.len(), None);
+            return replies;
+        }
         let mut shares: Vec<(&Arc<Server>, Vec<usize>)> = Vec::new();
         for (place, server) in servers.iter().enumerate() {
             let Some(server) = *server else { continue };
@@ -112,9 +121,6 @@ impl Node {
         }
         let mut replies = vec![None; commands.len()];
         let visits = shares.iter().map(async |(server, places)| {
-            if places.len() == commands.len() {
-                return self.visit(link, server, commands, limit).await;
-            }
             let share: Vec<_> = places.iter().map(|place| commands[*place].clone()).collect();
             self.visit(link, server, &share, limit).await
         });
@@ -141,6 +147,7 @@ impl Node {
         }
         for round_trip in round_trips(commands) {
             match server.send(round_trip, limit).await {
+                Ok(answered) if replies.is_empty() => replies = answered,
                 Ok(answered) => replies.extend(answered),
                 Err(error) => {
                     server.failed(&error);

@@ -5,9 +5,9 @@ use parking_lot::Mutex;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use tokio::sync::SetOnce;
 
-use super::{Node, Pulse, RegionState};
+use super::{Few, Node, Pulse, RegionState};
 use crate::{
-    l1::{Claim, Held},
+    l1::{Claim, Held, Stripes},
     protocol::{Id, Token},
 };
 
@@ -35,7 +35,7 @@ pub(crate) struct Flight {
 /// The flights of one call.
 pub(crate) struct Crew {
     pub pulse: Arc<Pulse>,
-    pub flights: Vec<Arc<Flight>>,
+    pub flights: Few<Arc<Flight>>,
 }
 
 #[derive(Clone)]
@@ -76,11 +76,11 @@ impl Node {
         self: &Arc<Self>,
         region: &RegionState,
         ids: &[Id],
-        tags: Option<&[u16]>,
+        tags: Option<&Stripes>,
         patient: bool,
     ) -> Boarding {
         let (now, tag_writes) = (self.now(), self.tags.count());
-        let claims: Vec<_> =
+        let claims: Few<_> =
             ids.iter().map(|id| region.local.claim(*id, now, tag_writes)).collect();
         let joinable = |flight: &&Arc<Flight>| {
             patient
@@ -121,7 +121,7 @@ impl Node {
     /// Ends those that have not ended. The leases go first, so that a waiter finds them free.
     pub fn end_flights(self: &Arc<Self>, flights: &[Arc<Flight>], outcome: &Outcome) {
         self.release_leases(flights);
-        for flight in flights {
+        for flight in flights.iter().filter(|flight| !flight.outcome.initialized()) {
             let _ = flight.outcome.set(outcome.clone());
         }
     }

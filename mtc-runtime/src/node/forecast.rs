@@ -7,20 +7,22 @@ use std::sync::atomic::{AtomicBool, AtomicU16, Ordering::Relaxed};
 use crate::{l2::Glance, protocol::Id};
 
 const PLACES: usize = 2_048;
+/// After this many hits in a row, a miss is rare enough to cost a round trip more under load.
+const SURE: u16 = 1_000;
 
 pub(crate) struct Forecast {
     /// A trace of each key that was written lately and not looked up since. It may be a fence.
     written: Box<[AtomicU16]>,
-    /// Whether the last lookup missed any key.
-    missed: AtomicBool,
-    /// Whether it found a record of no use that no write accounts for, as after a clear.
+    /// How many lookups in a row have missed no key, up to `SURE`.
+    hits: AtomicU16,
+    /// Whether the last one found a record of no use that no write accounts for, as after a clear.
     blocked: AtomicBool,
 }
 
 impl Default for Forecast {
     fn default() -> Self {
         let written = (0..PLACES).map(|_| AtomicU16::new(0)).collect();
-        Self { written, missed: AtomicBool::new(true), blocked: AtomicBool::new(true) }
+        Self { written, hits: AtomicU16::new(0), blocked: AtomicBool::new(true) }
     }
 }
 
@@ -43,10 +45,13 @@ impl Forecast {
     }
 
     pub fn note_lookup(&self, missed: bool, blocked: bool) {
-        for (flag, value) in [(&self.missed, missed), (&self.blocked, blocked)] {
-            if flag.load(Relaxed) != value {
-                flag.store(value, Relaxed);
-            }
+        // Written only on a change, so that threads share them for reading.
+        let hits = if missed { 0 } else { SURE.min(self.hits.load(Relaxed) + 1) };
+        if self.hits.load(Relaxed) != hits {
+            self.hits.store(hits, Relaxed);
+        }
+        if self.blocked.load(Relaxed) != blocked {
+            self.blocked.store(blocked, Relaxed);
         }
     }
 
@@ -59,9 +64,10 @@ impl Forecast {
 
     /// For a lookup of this many keys, none of which was written lately.
     pub fn glance(&self, keys: usize) -> Option<Glance> {
-        match keys {
-            1 => (!self.blocked.load(Relaxed)).then_some(Glance::GetOrLease),
-            _ => (!self.missed.load(Relaxed)).then_some(Glance::Get),
+        match (keys, self.hits.load(Relaxed)) {
+            (1, SURE) => Some(Glance::GetInCompany),
+            (1, _) => (!self.blocked.load(Relaxed)).then_some(Glance::GetOrLease),
+            (_, hits) => (hits > 0).then_some(Glance::Get),
         }
     }
 }

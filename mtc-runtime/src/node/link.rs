@@ -118,11 +118,12 @@ impl Link {
         }
     }
 
-    /// Whether every partition has a server that is up.
+    /// Whether every partition has a server, and every server is up.
     pub fn is_up(&self) -> bool {
         let routes = self.routes.load();
-        let up = |partition| routes.owner(partition).is_some_and(|server| server.is_up());
-        self.located.borrow().failure.is_none() && (0..self.partitions.count()).all(up)
+        self.located.borrow().failure.is_none()
+            && (0..self.partitions.count()).all(|partition| routes.owner(partition).is_some())
+            && routes.servers.iter().all(|server| server.is_up())
     }
 
     /// Whether the server of `id` passes a test.

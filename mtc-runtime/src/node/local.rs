@@ -3,12 +3,9 @@
 use parking_lot::{Mutex, MutexGuard};
 use std::{
     hash::{BuildHasher, Hasher},
-    sync::{
-        Arc,
-        atomic::{
-            AtomicU64,
-            Ordering::{Acquire, Release},
-        },
+    sync::atomic::{
+        AtomicU64,
+        Ordering::{Acquire, Release},
     },
     time::Duration,
 };
@@ -16,29 +13,38 @@ use std::{
 use crate::{
     AsKey,
     clock::Moment,
-    l1::{Claim, Held, L1Entry, L1Store, L1Usage, Tickets},
+    l1::{Claim, Facts, Held, Shelf, Tickets},
     protocol::{Id, State, Target},
+    settings::RegionSettings,
 };
 
 const STRIPES: u64 = 1024;
+/// Looking through this many entries holds no thread up for long.
+const FEW_ENTRIES: usize = 20_000;
 
 pub(crate) struct Local {
-    store: Option<Box<dyn L1Store>>,
+    pub shelf: Option<Shelf>,
+    idle_ttl: Option<Duration>,
     hashing: foldhash::quality::RandomState,
     tickets: Tickets,
     era: AtomicU64,
+    sweep_every: Duration,
+    next_sweep: AtomicU64,
     /// Without an L2: until when a write of any key of each stripe may overtake an older one.
     unsettled_until: Mutex<Vec<Moment>>,
 }
 
 impl Local {
-    pub fn new(store: Option<Box<dyn L1Store>>) -> Self {
-        let (hashing, tickets, era, unsettled_until) = Default::default();
-        Self { store, hashing, tickets, era, unsettled_until }
+    pub fn new(shelf: Option<Shelf>, settings: &RegionSettings) -> Self {
+        let (hashing, tickets, era, next_sweep, unsettled_until) = Default::default();
+        let idle_ttl = settings.l1_idle_ttl;
+        let sweep_every = settings.l1_ttl.min(idle_ttl.unwrap_or(Duration::MAX)) / 4;
+        Self { shelf, idle_ttl, hashing, tickets, era, sweep_every, next_sweep, unsettled_until }
     }
 
-    pub fn has_store(&self) -> bool {
-        self.store.is_some()
+    /// See [`Shelf::prepare`].
+    pub fn prepare<K: Clone + Send + Sync + 'static, V: Clone + Send + Sync + 'static>(&self) {
+        self.shelf.iter().for_each(Shelf::prepare::<K, V>);
     }
 
     #[inline]
@@ -48,16 +54,14 @@ impl Local {
         hasher.finish()
     }
 
-    /// For a caller's read.
+    /// Whether the entry is of this era, and has been read recently enough. If so, it is being read now.
     #[inline]
-    pub fn read(&self, slot: u64, mut visit: impl FnMut(&Held)) {
-        if let Some(store) = &self.store {
-            store.read(slot, &mut |entry| visit(&entry.0));
-        }
-    }
-
-    pub fn get(&self, slot: u64) -> Option<Held> {
-        Some(self.store.as_ref()?.get(slot)?.0)
+    pub fn is_alive(&self, facts: &Facts, now: impl FnOnce() -> Moment) -> bool {
+        let stays = |idle_ttl| {
+            let now = now();
+            (now < facts.idle_at()).then(|| facts.put_off_idling(now + idle_ttl)).is_some()
+        };
+        facts.is_of(self.era()) && self.idle_ttl.is_none_or(stays)
     }
 
     #[inline]
@@ -74,49 +78,64 @@ impl Local {
         claim.ticket.stands() && claim.era == self.era()
     }
 
-    /// Tells whether the entry went in. One that a write overtakes on its way in is never served.
-    pub fn fill(&self, slot: u64, held: &Held) -> bool {
-        let Some(store) = self.store.as_ref().filter(|_| self.stands(&held.claim)) else {
-            return false;
-        };
-        held.claim.ticket.slot.store(slot, Release);
-        store.insert(slot, L1Entry(held.clone()));
-        true
+    /// Tells whether the entry went in. A write revokes the ticket and then removes the entry, so it
+    /// either keeps this one out or finds it.
+    pub fn fill(&self, slot: u64, held: &Held, now: Moment) -> bool {
+        let idle_at = self.idle_ttl.map_or(Moment::NEVER, |idle_ttl| now + idle_ttl);
+        self.shelf
+            .as_ref()
+            .is_some_and(|shelf| shelf.insert(slot, held, idle_at, &|| self.stands(&held.claim)))
     }
 
     /// Voids everything that depends on the key, and puts a writer's own answer in its place,
     /// unless another write of the key has been heard of since the writer's claim.
-    pub fn replace(&self, id: Id, slot: u64, mut held: Held) -> bool {
-        let Some(ticket) = self.tickets.succeed(id, &held.claim.ticket) else {
+    pub fn replace(&self, id: Id, slot: u64, mut held: Held, now: Moment) -> bool {
+        let filled = self.tickets.succeed(id, &held.claim.ticket).is_some_and(|ticket| {
+            held.claim.ticket = ticket;
+            self.fill(slot, &held, now)
+        });
+        if !filled {
             self.revoke(id);
-            return false;
-        };
-        held.claim.ticket = ticket;
-        self.fill(slot, &held)
+        }
+        filled
     }
 
     /// Tells whether anything depended on the key.
     pub fn revoke(&self, id: Id) -> bool {
-        let Some(ticket) = self.tickets.revoke(id) else { return false };
-        if let (Some(store), slot @ 1..) = (&self.store, ticket.slot.load(Acquire)) {
-            store.remove(slot);
-        }
-        true
+        let in_flight = self.tickets.revoke(id).is_some();
+        self.shelf.as_ref().is_some_and(|shelf| shelf.remove(id.short())) || in_flight
     }
 
     pub fn end_era(&self) {
         self.era.fetch_add(1, Release);
     }
 
-    /// Frees the entries of past eras.
-    pub fn sweep(&self) {
-        if let Some(store) = &self.store {
-            store.clear();
+    pub fn is_large(&self) -> bool {
+        self.shelf.as_ref().is_some_and(|shelf| shelf.len() > FEW_ENTRIES)
+    }
+
+    /// Frees the entries of past eras, or leaves that to the next sweep if they are many.
+    pub fn clean_up_era(&self) {
+        if self.is_large() {
+            self.next_sweep.store(0, Release);
+        } else {
+            self.sweep(Moment::default());
         }
     }
 
-    pub fn usage(&self) -> L1Usage {
-        self.store.as_ref().map(|store| store.usage()).unwrap_or_default()
+    /// True a few times in an entry's life.
+    pub fn take_sweep_if_due(&self, now: Moment) -> bool {
+        let next = |due| (due <= now.0).then_some((now + self.sweep_every).0);
+        self.next_sweep.fetch_update(Release, Acquire, next).is_ok()
+    }
+
+    /// Frees the entries that are of no more use.
+    pub fn sweep(&self, now: Moment) {
+        if let Some(shelf) = &self.shelf {
+            shelf.remove_all(&|facts| {
+                !facts.is_of(self.era()) || facts.expires.min(facts.idle_at()) <= now
+            });
+        }
     }
 
     /// Without an L2, L1 decides between competing writes, one at a time.
@@ -139,11 +158,11 @@ impl Arbiter<'_> {
     /// may have dropped the entry that an older write should lose to, so a vacant key takes one only
     /// if no other write came lately.
     pub fn accepts(&self, id: Id, slot: u64, own: &Held, now: Moment, settle: Duration) -> bool {
-        let same_key = |held: &Held| Arc::ptr_eq(&held.claim.ticket, &own.claim.ticket);
-        let held =
-            self.local.get(slot).filter(|held| same_key(held) && self.local.stands(&held.claim));
+        let current = |held: &Facts| held.short_id == id.short() && held.is_of(self.local.era());
+        let read = |held: &Facts| current(held).then(|| (held.traits.state, held.version()));
+        let held = self.local.shelf.as_ref().and_then(|shelf| shelf.inspect(slot, read));
         let unsettled_until = self.unsettled_until[stripe(id)];
-        match held.map(|held| (held.state, held.version)) {
+        match held {
             _ if unsettled_until > own.claim.began + settle => false,
             None | Some((State::Missing, _)) => unsettled_until <= now,
             Some((State::Value, held @ Some(_))) if own.state == State::Value => own.version > held,

@@ -55,6 +55,9 @@ use crate::{
     stats::NodeCounters,
 };
 
+/// Most calls have one key.
+pub(crate) type Few<T> = smallvec::SmallVec<[T; 2]>;
+
 pub(crate) struct Node {
     pub app: String,
     /// Tells this node's messages from others'.
@@ -142,14 +145,16 @@ impl Node {
 
     /// Whether a read that starts `now` may use the answer behind `claim`.
     pub fn trusts(&self, region: &RegionState, claim: &Claim, now: Moment) -> bool {
-        now < self.trust_ends(claim) && region.local.stands(claim)
+        now < self.trust().ends(claim.began) && region.local.stands(claim)
     }
 
-    /// Until then, every write that a read has to see is either heard of or in the answer. Asked before
-    /// whether the claim stands: the messages that it vouches for have then revoked their claims.
+    /// Taken before an answer is looked at: the messages that it vouches for have then voided theirs.
     #[inline]
-    pub fn trust_ends(&self, claim: &Claim) -> Moment {
-        Moment(self.trusted_until.load(Acquire)).max(claim.began + self.settings.max_staleness)
+    pub fn trust(&self) -> Trust {
+        Trust {
+            until: Moment(self.trusted_until.load(Acquire)),
+            max_staleness: self.settings.max_staleness,
+        }
     }
 
     pub fn renew_trust(&self, link: &Link) {
@@ -184,6 +189,20 @@ impl Node {
         }
         let l2_up = !self.is_closed() && self.link.as_ref().is_some_and(Link::is_up);
         Stats { l2_up, ..stats }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Trust {
+    until: Moment,
+    max_staleness: Duration,
+}
+
+impl Trust {
+    /// Until then, every write that a read has to see is either heard of or in an answer from `began`.
+    #[inline]
+    pub fn ends(self, began: Moment) -> Moment {
+        self.until.max(began + self.max_staleness)
     }
 }
 

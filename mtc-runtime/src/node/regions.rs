@@ -1,12 +1,11 @@
 //! What a node keeps for each region, and how a `static` finds it.
 
-use arc_swap::ArcSwap;
 use foldhash::HashMap;
 use parking_lot::{Mutex, RwLock};
 use std::{
     sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        Arc, OnceLock,
+        atomic::{AtomicU32, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -15,7 +14,7 @@ use super::{Forecast, Local};
 use crate::{
     RegionStats,
     clock::Moment,
-    l1::{L1Factory, L1Limits},
+    l1::{Bounds, L1Factory, Shelf},
     l2::Reply,
     protocol::{Id, Target, Token},
     settings::{Overrides, RegionSettings},
@@ -29,7 +28,7 @@ pub(crate) struct RegionSpec {
     pub overrides: Overrides,
     pub weighed: bool,
     /// This declaration's place in every cache's table; 0 until its first use.
-    index: AtomicUsize,
+    index: AtomicU32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,11 +43,11 @@ pub(crate) enum Role {
 
 impl RegionSpec {
     pub const fn new(name: &'static str, role: Role) -> Self {
-        Self { name, role, overrides: Overrides::NONE, weighed: false, index: AtomicUsize::new(0) }
+        Self { name, role, overrides: Overrides::NONE, weighed: false, index: AtomicU32::new(0) }
     }
 
-    fn assigned_index(&self) -> usize {
-        static NEXT: Mutex<usize> = Mutex::new(1);
+    fn assigned_index(&self) -> u32 {
+        static NEXT: Mutex<u32> = Mutex::new(1);
         let mut next = NEXT.lock();
         if self.index.load(Relaxed) == 0 {
             self.index.store(*next, Relaxed);
@@ -72,7 +71,8 @@ pub(crate) struct Regions {
     defaults: RegionSettings,
     has_l2: bool,
     l1_store: L1Factory,
-    by_index: ArcSwap<Vec<Option<Bound>>>,
+    /// Page n has the indices from 2ⁿ on. Nothing in it ever moves, so a hit needs no guard.
+    by_index: [OnceLock<Box<[OnceLock<Bound>]>>; 32],
     by_id: RwLock<HashMap<Id, Arc<RegionState>>>,
 }
 
@@ -83,11 +83,12 @@ impl Regions {
     }
 
     #[inline]
-    pub fn with<T>(&self, spec: &RegionSpec, call: impl FnOnce(&Bound) -> T) -> T {
-        match self.by_index.load().get(spec.index.load(Relaxed)) {
-            Some(Some(bound)) => call(bound),
-            _ => call(&self.first_use(spec)),
-        }
+    pub fn bound(&self, spec: &RegionSpec) -> &Bound {
+        let index = spec.index.load(Relaxed);
+        let find = |page: u32| {
+            self.by_index[page as usize].get()?.get((index - (1 << page)) as usize)?.get()
+        };
+        index.checked_ilog2().and_then(find).unwrap_or_else(|| self.first_use(spec))
     }
 
     /// Binds a declaration at start-up, and tells what is wrong with it.
@@ -96,7 +97,7 @@ impl Regions {
     }
 
     #[cold]
-    fn first_use(&self, spec: &RegionSpec) -> Bound {
+    fn first_use(&self, spec: &RegionSpec) -> &Bound {
         let (bound, problem) = self.enter(spec);
         if let Some(problem) = problem {
             tracing::error!(region = spec.name, "this region's reads bypass the cache: {problem}");
@@ -105,12 +106,15 @@ impl Regions {
     }
 
     /// Only the first call for a declaration gives its problem.
-    fn enter(&self, spec: &RegionSpec) -> (Bound, Option<String>) {
+    fn enter(&self, spec: &RegionSpec) -> (&Bound, Option<String>) {
         let index = spec.assigned_index();
         let mut by_id = self.by_id.write();
-        let mut by_index = Vec::clone(&self.by_index.load());
-        if let Some(Some(bound)) = by_index.get(index) {
-            return (bound.clone(), None);
+        let (page, first) = (index.ilog2(), 1 << index.ilog2());
+        let page = self.by_index[page as usize]
+            .get_or_init(|| (0..first).map(|_| OnceLock::new()).collect());
+        let place = &page[(index - first) as usize];
+        if let Some(bound) = place.get() {
+            return (bound, None);
         }
         let id =
             if spec.role == Role::Tag { Id::tag_kind } else { Id::region }(&self.app, spec.name);
@@ -139,24 +143,19 @@ impl Regions {
         let state =
             by_id.entry(id).or_insert_with(|| self.create(spec, id, settings.unwrap_or(defaults)));
         let bound = Bound { state: Arc::clone(state), enabled: problem.is_none() };
-        by_index.resize(by_index.len().max(index + 1), None);
-        by_index[index] = Some(bound.clone());
-        self.by_index.store(Arc::new(by_index));
-        (bound, problem)
+        (place.get_or_init(|| bound), problem)
     }
 
     fn create(&self, spec: &RegionSpec, id: Id, settings: RegionSettings) -> Arc<RegionState> {
-        let RegionSettings { l1_capacity: capacity, l1_ttl: ttl, l1_idle_ttl: idle_ttl, .. } =
-            settings;
-        let store = (!settings.l2_only && spec.role != Role::Tag).then(|| {
-            (self.l1_store)(&L1Limits { capacity, max_bytes: settings.l1_max_bytes, ttl, idle_ttl })
-        });
+        let bounds = Bounds { entries: settings.l1_capacity, bytes: settings.l1_max_bytes };
+        let shelf = (!settings.l2_only && spec.role != Role::Tag)
+            .then(|| Shelf::new(bounds, &self.l1_store));
         Arc::new(RegionState {
             name: spec.name,
             role: spec.role,
             id,
             settings,
-            local: Local::new(store),
+            local: Local::new(shelf, &settings),
             counters: RegionCounters::default(),
             l1_hits: ThreadCounter::default(),
             forecast: Forecast::default(),
@@ -236,7 +235,7 @@ impl RegionState {
             self.local.end_era();
         }
         self.forecast.note_clear();
-        self.local.sweep();
+        self.local.clean_up_era();
     }
 
     /// What stands for all of its keys.
@@ -267,17 +266,17 @@ impl RegionState {
     pub fn count_fill(&self, filled: bool) {
         if filled {
             self.counters.l1_fills_applied.bump();
-        } else if self.local.has_store() {
+        } else if self.local.shelf.is_some() {
             self.counters.l1_fills_skipped.bump();
         }
     }
 
     pub fn stats(&self) -> RegionStats {
-        let usage = self.local.usage();
+        let shelf = self.local.shelf.as_ref();
         RegionStats {
             l1_hits: self.l1_hits.get(),
-            l1_size: usage.entries,
-            l1_evictions: usage.evictions,
+            l1_evictions: shelf.map_or(0, Shelf::tidy),
+            l1_size: shelf.map_or(0, Shelf::len) as u64,
             load_time: Duration::from_nanos(self.load_nanos.get()),
             ..self.counters.snapshot()
         }

@@ -1,11 +1,11 @@
 //! When this node last heard of a write of each tag.
 
 use std::sync::{
-    Arc, OnceLock,
+    OnceLock,
     atomic::{AtomicU64, Ordering::SeqCst},
 };
 
-use crate::protocol::Id;
+use crate::{l1::Stripes, protocol::Id};
 
 /// Tags share a fixed number of stripes, so that memory is bounded and a load can ask about a tag
 /// that it learns of only at its end. Two tags on one stripe cost each other an L1 miss, no more.
@@ -16,7 +16,7 @@ pub(crate) struct TagWrites {
     latest: OnceLock<Box<[AtomicU64]>>,
 }
 
-pub(crate) fn stripes(tags: impl IntoIterator<Item = Id>) -> Arc<[u16]> {
+pub(crate) fn stripes(tags: impl IntoIterator<Item = Id>) -> Stripes {
     tags.into_iter().map(stripe).collect()
 }
 
@@ -37,7 +37,7 @@ impl TagWrites {
 
     /// Whether none of the stripes has been written since the count was `since`.
     #[inline]
-    pub fn untouched(&self, stripes: Option<&[u16]>, since: u64) -> bool {
+    pub fn untouched(&self, stripes: Option<&Stripes>, since: u64) -> bool {
         stripes.and_then(|stripes| Some((stripes, self.latest.get()?))).is_none_or(
             |(stripes, latest)| {
                 stripes.iter().all(|stripe| latest[usize::from(*stripe)].load(SeqCst) <= since)

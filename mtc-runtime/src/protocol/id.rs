@@ -1,13 +1,19 @@
 //! Names for keys, regions and one-off things such as leases.
 
-use base64::{display::Base64Display, engine::general_purpose::URL_SAFE_NO_PAD};
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use bytes::{Buf, BufMut};
 use sha2::{Digest, Sha256};
-use std::fmt;
+use std::hash::{Hash, Hasher};
 
 /// What stands for a key, a region or a tag outside the process, so that its text never has to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Id([u8; 32]);
+
+impl Hash for Id {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.short() ^ u64::from(self.last_byte()));
+    }
+}
 
 impl Id {
     pub fn region(app: &str, region: &str) -> Self {
@@ -56,6 +62,13 @@ impl Id {
         self.0.as_slice().get_u64()
     }
 
+    /// As 43 characters of base64url.
+    pub fn append_to(self, text: &mut String) {
+        let mut encoded = [0; 43];
+        let _ = URL_SAFE_NO_PAD.encode_slice(self.0, &mut encoded);
+        text.push_str(str::from_utf8(&encoded).unwrap_or_default());
+    }
+
     pub(super) fn put(self, bytes: &mut Vec<u8>) {
         bytes.put_slice(&self.0);
     }
@@ -64,12 +77,6 @@ impl Id {
         let mut id = [0; 32];
         bytes.try_copy_to_slice(&mut id).ok()?;
         Some(Self(id))
-    }
-}
-
-impl fmt::Display for Id {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Base64Display::new(&self.0, &URL_SAFE_NO_PAD).fmt(f)
     }
 }
 

@@ -116,7 +116,10 @@ async fn run(open: Open, _running: DropGuard) {
         Ok(())
     };
     let _ = outbox::bounded(outbox::deadline(), closing).await;
-    node.resync();
+    for region in node.regions.all() {
+        region.local.end_era();
+        region.local.sweep(Moment::NEVER);
+    }
 }
 
 /// Waits until every write has reached a server that was the primary, or the deadline.

@@ -4,7 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use crate::{
     clock::Moment,
-    node::{Link, Node},
+    l1::Shelf,
+    node::{Link, Node, RegionState},
     outbox::{self, OutboxError, OutboxRow},
     protocol::{Change, Id, Target},
 };
@@ -23,10 +24,22 @@ pub(super) async fn run(node: Arc<Node>) {
             failing = outcome.is_err();
         }
         node.resolve_doubts(node.now()).await;
-        // A store that tidies up as it is used would keep expired entries while it is idle.
         for region in node.regions.all() {
-            region.local.usage();
+            tidy(region, node.now());
         }
+    }
+}
+
+fn tidy(region: Arc<RegionState>, now: Moment) {
+    region.local.shelf.as_ref().map(Shelf::tidy);
+    if !region.local.take_sweep_if_due(now) {
+        return;
+    }
+    if region.local.is_large() {
+        // Heartbeats would wait for it.
+        tokio::task::spawn_blocking(move || region.local.sweep(now));
+    } else {
+        region.local.sweep(now);
     }
 }
 

@@ -1,46 +1,34 @@
 //! An L1 store whose evictions depend on nothing but the order of its inserts.
 
-use mtc_runtime::l1::{L1Entry, L1Limits, L1Store, L1Usage};
+use mtc_runtime::l1::{L1Room, L1Store};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 
 pub struct Fifo {
-    capacity: u64,
-    held: Mutex<(VecDeque<(u64, L1Entry)>, u64)>,
+    room: L1Room,
+    weights: Mutex<VecDeque<(u64, u64)>>,
 }
 
 impl Fifo {
-    pub fn new(limits: &L1Limits) -> Self {
-        Self { capacity: limits.capacity, held: Mutex::default() }
+    pub fn new(room: L1Room) -> Self {
+        Self { room, weights: Mutex::default() }
     }
 }
 
 impl L1Store for Fifo {
-    fn get(&self, slot: u64) -> Option<L1Entry> {
-        self.held.lock().0.iter().find(|held| held.0 == slot).map(|held| held.1.clone())
-    }
-
-    fn insert(&self, slot: u64, entry: L1Entry) {
-        let (entries, evictions) = &mut *self.held.lock();
-        entries.retain(|held| held.0 != slot);
-        entries.push_back((slot, entry));
-        if entries.len() as u64 > self.capacity {
-            entries.pop_front();
-            *evictions += 1;
+    fn insert(&self, slot: u64, weight: u32) {
+        let mut weights = self.weights.lock();
+        weights.retain(|held| held.0 != slot);
+        weights.push_back((slot, weight.into()));
+        while weights.iter().map(|held| held.1).sum::<u64>() > self.room.max_weight {
+            self.room.evict(weights.pop_front().unwrap().0);
         }
     }
 
+    fn touch(&self, _: u64) {}
+
     fn remove(&self, slot: u64) {
-        self.held.lock().0.retain(|held| held.0 != slot);
-    }
-
-    fn clear(&self) {
-        self.held.lock().0.clear();
-    }
-
-    fn usage(&self) -> L1Usage {
-        let (entries, evictions) = &*self.held.lock();
-        L1Usage { entries: entries.len() as u64, evictions: *evictions }
+        self.weights.lock().retain(|held| held.0 != slot);
     }
 }
 

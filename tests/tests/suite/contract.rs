@@ -3,7 +3,7 @@
 use mtc_runtime::{
     codec::{Bincode, Json, MessagePack},
     contract,
-    l1::MokaStore,
+    l1::{MokaStore, QuickCacheStore},
     l2::{L2Store, MemoryStore, RedisStore},
     outbox::MemoryOutbox,
 };
@@ -43,6 +43,11 @@ fn damaged_entries_messages_and_outbox_rows_never_panic() {
             decode(&bytes);
         }
     }
+}
+
+#[test]
+fn quick_cache() {
+    contract::l1_store(QuickCacheStore::new);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! `rediss://`, with a private CA and client certificates.
 
 use mtc_runtime::{Builder, Cache};
-use mtc_tests::{Mode, Redis, Rig};
+use mtc_tests::{Mode, Redis, Rig, until};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
 use crate::access::work_together;
@@ -25,13 +25,17 @@ impl Authority {
     }
 
     fn server(&self, name: &str) -> Redis {
+        Redis::start_with_tls(self.files(name), "")
+    }
+
+    fn files(&self, name: &str) -> tempfile::TempDir {
         let (folder, (certificate, key)) = (tempfile::tempdir().unwrap(), self.issue(name));
         for (file, pem) in
             [("ca.pem", self.0.pem()), ("server.pem", certificate), ("server.key", key)]
         {
             std::fs::write(folder.path().join(file), pem).unwrap();
         }
-        Redis::start_with_tls(folder)
+        folder
     }
 }
 
@@ -48,6 +52,47 @@ async fn nodes_work_together_with_a_private_ca_and_client_certificates() {
     let node =
         |ca| builder(&redis).redis_ca(ca).redis_certificate(certificate.clone(), key.clone());
     work_together(&rig, node(authority.0.pem()), node(noted)).await;
+}
+
+/// The second primary has no slots, and so no entry in `CLUSTER SLOTS` that would give its name.
+#[tokio::test]
+async fn a_cluster_is_reached_by_the_names_in_its_certificates() {
+    let (rig, authority) = (Rig::racing(Mode::L1Only).await, Authority::new());
+    let options = "--cluster-enabled yes --tls-cluster yes --cluster-announce-hostname localhost \
+                   --cluster-preferred-endpoint-type hostname";
+    let [owner, spare] =
+        [(); 2].map(|()| Redis::start_with_tls(authority.files("localhost"), options));
+    owner.run("CLUSTER ADDSLOTSRANGE 0 16383");
+    owner.run(&format!("CLUSTER MEET 127.0.0.1 {} {}", spare.port, spare.bus_port));
+    let ready = |server: &Redis| {
+        server.ask::<String>("CLUSTER INFO").contains("cluster_state:ok")
+            && server.ask::<String>("CLUSTER NODES").matches(",localhost").count() == 2
+    };
+    until("the Cluster", || ready(&owner) && ready(&spare)).await;
+    let (seed, (certificate, key)) =
+        (format!("rediss://localhost:{}", owner.port), authority.issue("client"));
+    let node = || {
+        let builder = Rig::patient(Cache::builder("test")).redis_cluster([&seed]);
+        builder.redis_ca(authority.0.pem()).redis_certificate(certificate.clone(), key.clone())
+    };
+    work_together(&rig, node(), node()).await;
+}
+
+#[tokio::test]
+async fn a_primary_is_found_through_sentinels_that_take_only_tls() {
+    let (rig, authority) = (Rig::racing(Mode::L1Only).await, Authority::new());
+    let (primary, files) = (authority.server("127.0.0.1"), authority.files("127.0.0.1"));
+    let settings =
+        format!("tls-replication yes\nsentinel monitor main 127.0.0.1 {} 1", primary.port);
+    std::fs::write(files.path().join("sentinel.conf"), settings).unwrap();
+    let sentinel = Redis::start_with_tls(files, "sentinel.conf --sentinel");
+    let (seed, (certificate, key)) =
+        (format!("rediss://127.0.0.1:{}", sentinel.port), authority.issue("client"));
+    let node = || {
+        let builder = Rig::patient(Cache::builder("test")).redis_sentinel([&seed], "main");
+        builder.redis_ca(authority.0.pem()).redis_certificate(certificate.clone(), key.clone())
+    };
+    work_together(&rig, node(), node()).await;
 }
 
 #[tokio::test]

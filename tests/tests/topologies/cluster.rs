@@ -2,7 +2,11 @@ use mtc_runtime::{Cache, Region, Tag, cached_read};
 use mtc_tests::{DbError, Deployment, Node, Redis, USERS, User, until};
 use std::time::Duration;
 
-use crate::{IDS, STEADY, Site, find_many, heard, patient, refusal};
+use crate::{
+    IDS, STEADY, Site,
+    failover::{handed_over, replicate},
+    find_many, heard, patient, refusal,
+};
 
 /// The slots of the first of three primaries.
 const FIRST_SHARD: std::ops::Range<usize> = 0..5_461;
@@ -141,7 +145,22 @@ async fn a_frozen_shard_opens_no_breaker_but_its_own() {
 
 #[tokio::test]
 async fn resharding_to_a_new_primary_loses_no_write_and_spares_the_slots_that_stay() {
-    let (mut cluster, site) = (Deployment::cluster(false, STEADY), Site::new());
+    reshard("").await;
+}
+
+#[tokio::test]
+async fn resharding_works_where_servers_go_by_name() {
+    reshard("--cluster-announce-hostname localhost --cluster-preferred-endpoint-type hostname")
+        .await;
+}
+
+#[tokio::test]
+async fn resharding_works_where_servers_do_not_know_their_hosts() {
+    reshard("--cluster-preferred-endpoint-type unknown-endpoint").await;
+}
+
+async fn reshard(options: &str) {
+    let (mut cluster, site) = (Deployment::cluster_with(false, STEADY, options), Site::new());
     let (a, b) = (site.node(&cluster).await, site.node(&cluster).await);
     site.loads(&a).await;
     let heir = cluster.add_server(|_| ());
@@ -151,6 +170,7 @@ async fn resharding_to_a_new_primary_loses_no_write_and_spares_the_slots_that_st
     }
     until("both nodes", || cluster.servers[heir].ask::<Vec<String>>("PUBSUB CHANNELS").len() == 3)
         .await;
+    a.replayed().await;
     site.loads(&b).await;
     let slots = &cluster.used_slots(FIRST_SHARD)[..10];
     for slot in slots {
@@ -249,4 +269,65 @@ async fn a_node_starts_without_the_cluster_and_finds_it_later() {
     cluster.servers.iter_mut().for_each(Redis::restart);
     a.replayed().await;
     assert_eq!(a.cache.stats().replay_applied, 1);
+}
+
+#[tokio::test]
+async fn resharding_after_a_planned_failover_spares_the_slots_that_stay() {
+    let (cluster, site) = (Deployment::cluster(true, STEADY), Site::new());
+    let a = site.node_from(cluster.configure(patient()).l2_only()).await;
+    site.loads(&a).await;
+    replicate(&cluster).await;
+    cluster.fail_over(0);
+    handed_over(&a, 1).await;
+    cluster.settle();
+    // The last has the note of the handover.
+    let slots = cluster.used_slots(FIRST_SHARD);
+    let (heir, kept) = (&cluster.servers[1], cluster.servers[1].entry_keys().len());
+    for slot in [slots[0], slots[slots.len() - 1]] {
+        cluster.migrate(slot, 1);
+        replicate(&cluster).await;
+        assert!(site.loads(&a).await <= heir.entry_keys().len() - kept);
+        cluster.close_slot(slot, 1);
+    }
+    cluster.settle();
+    cluster.servers[cluster.primary(5_000)].run("CLIENT KILL TYPE normal");
+    assert!(site.loads(&a).await < 300);
+    a.replayed().await;
+    let primary = &cluster.servers[cluster.primary(5_000)];
+    until("the note's new place", || primary.ask::<Vec<String>>("KEYS mtc:heartbeat:*").len() == 1)
+        .await;
+    assert!(site.loads_of_a_newcomer(&cluster).await <= heir.entry_keys().len() - kept);
+}
+
+#[tokio::test]
+async fn seeds_that_leave_the_cluster_and_stay_up_are_passed_over() {
+    let (mut cluster, site) = (Deployment::cluster(false, STEADY), Site::new());
+    let leaving = [(); 3].map(|()| cluster.add_server(|_| ()));
+    cluster.settle();
+    let a = site
+        .node_from(
+            Cache::builder("test").redis_cluster(leaving.map(|at| cluster.servers[at].url())),
+        )
+        .await;
+    for at in leaving {
+        let forget =
+            format!("CLUSTER FORGET {}", cluster.servers[at].ask::<String>("CLUSTER MYID"));
+        cluster.servers[..3].iter().for_each(|server| server.run(&forget));
+        cluster.servers[at].run("CLUSTER RESET SOFT");
+    }
+    let left = |at: &usize| cluster.servers[*at].ask::<Vec<String>>("PUBSUB CHANNELS").is_empty();
+    until("the end of their subscriptions", || leaving.iter().all(left)).await;
+    a.replayed().await;
+}
+
+#[tokio::test]
+async fn a_primary_that_is_cut_off_is_not_believed_about_itself() {
+    let (cluster, site) = (Deployment::cluster(false, Duration::from_mins(5)), Site::new());
+    let a = site.node_from(cluster.configure(Cache::builder("test")).l2_only()).await;
+    site.loads(&a).await;
+    cluster.servers[1..].iter().for_each(Redis::freeze);
+    let doubting = async { while site.loads(&a).await < 300 {} };
+    tokio::time::timeout(mtc_tests::PATIENCE, doubting)
+        .await
+        .expect("it goes on using the primary");
 }

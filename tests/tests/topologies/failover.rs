@@ -1,9 +1,13 @@
 //! What holds in a Cluster and behind Sentinels alike.
 
+use mtc_runtime::block_on;
 use mtc_tests::{Deployment, Node, until};
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
-use crate::{IDS, STEADY, Site, heard};
+use crate::{IDS, STEADY, Site, find_many, heard};
 
 macro_rules! in_both {
     ($test:ident, $timeout:expr) => {
@@ -23,7 +27,7 @@ macro_rules! in_both {
     };
 }
 
-async fn handed_over(node: &Node, times: u64) {
+pub async fn handed_over(node: &Node, times: u64) {
     until("the handover", || node.cache.stats().handovers == times).await;
     node.replayed().await;
 }
@@ -39,7 +43,7 @@ async fn write_and_leave(deployment: &Deployment, site: &Site) -> usize {
 }
 
 /// A heartbeat notes how far the primary has got. The replicas then get that far too.
-async fn replicate(deployment: &Deployment) {
+pub async fn replicate(deployment: &Deployment) {
     let primary = &deployment.servers[deployment.primary(0)];
     let heartbeats = || primary.info("cmdstat_eval");
     for _ in 0..2 {
@@ -62,6 +66,28 @@ async fn a_planned_failover_keeps_l2_warm_and_so_does_the_next(deployment: Deplo
         assert_eq!(site.loads(&newcomer).await, 0);
         newcomer.cache.shutdown().await;
     }
+}
+
+in_both!(calls_without_a_breaker_wait_for_the_handover, STEADY);
+async fn calls_without_a_breaker_wait_for_the_handover(deployment: Deployment, site: Site) {
+    let builder = deployment.configure(crate::patient()).l2_only().breaker(false);
+    let busy = site.node_from(builder).await;
+    site.loads(&busy).await;
+    replicate(&deployment).await;
+    let done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !done.load(Relaxed) && busy.cache.stats().handovers == 0 {
+                block_on(busy.version(1));
+                block_on(find_many(&busy, &[2, 3, 4, 5, 6, 7, 8, 9])).unwrap();
+            }
+        });
+        deployment.fail_over(0);
+        deployment.settle();
+        done.store(true, Relaxed);
+    });
+    handed_over(&busy, 1).await;
+    assert_eq!((busy.stats().l2_misses, site.loads(&busy).await), (300, 0));
 }
 
 in_both!(a_crash_that_loses_writes_brings_no_old_value_back, Duration::from_secs(2));

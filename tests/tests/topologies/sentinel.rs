@@ -30,28 +30,51 @@ async fn one_sentinel_leads_to_the_others_and_a_minority_of_them_is_not_believed
     while site.loads(&a).await > 0 {}
 }
 
+fn monitor(server: &Redis) -> String {
+    // One Sentinel never reaches this quorum, but is its own majority.
+    format!("sentinel monitor main 127.0.0.1 {} 2", server.port)
+}
+
+/// The epoch does not rise, so it takes a node a while to believe it.
+fn point_to(sentinel: &Redis, server: &Redis) {
+    let mut switch = redis::pipe();
+    switch.cmd("SENTINEL").arg("REMOVE").arg("main");
+    switch.cmd("SENTINEL").arg(monitor(server).split(' ').skip(1).collect::<Vec<_>>());
+    switch.exec(&mut sentinel.connect()).unwrap();
+}
+
 /// The laggard's Sentinel goes on naming the old primary, which goes on taking its writes.
 #[tokio::test]
 async fn writes_that_a_deposed_primary_took_are_sent_again() {
     let (site, old, new) = (Site::new(), Redis::start(), Redis::start());
-    let monitor = |server: &Redis| format!("monitor main 127.0.0.1 {} 1", server.port);
-    let sentinel = Redis::start_sentinel(&format!("sentinel {}", monitor(&old)));
-    let builder = Cache::builder("test").redis_sentinel([sentinel.url()], "main");
-    let laggard = site.node_from(builder).await;
+    let sentinel = Redis::start_sentinel(&monitor(&old));
+    let laggard =
+        site.node_from(Cache::builder("test").redis_sentinel([sentinel.url()], "main")).await;
     let ahead = site.node_from(patient().redis(new.url())).await;
     site.loads(&ahead).await;
     for id in IDS {
         laggard.save(id, "second").await.unwrap();
     }
     laggard.replayed().await;
-
-    let mut switch = redis::pipe();
-    switch.cmd("SENTINEL").arg("REMOVE").arg("main");
-    switch.cmd("SENTINEL").arg(monitor(&new).split(' ').collect::<Vec<_>>());
-    switch.exec(&mut sentinel.connect()).unwrap();
+    point_to(&sentinel, &new);
+    until("the doubt", || !laggard.cache.stats().l2_up).await;
     heard(&ahead, 300).await;
     assert_eq!(site.loads(&ahead).await, 300);
     until("the end of the old connections", || old.clients() == 0).await;
+}
+
+#[tokio::test]
+async fn shutdown_waits_to_hear_that_the_last_writes_went_to_the_primary() {
+    let (site, old, new) = (Site::new(), Redis::start(), Redis::start());
+    let sentinel = Redis::start_sentinel(&monitor(&old));
+    let builder = patient().shutdown_timeout(mtc_tests::PATIENCE);
+    let laggard = site.node_from(builder.redis_sentinel([sentinel.url()], "main")).await;
+    let ahead = site.node_from(patient().redis(new.url()).l2_only()).await;
+    ahead.version(1).await;
+    point_to(&sentinel, &new);
+    laggard.save(1, "second").await.unwrap();
+    laggard.cache.shutdown().await;
+    assert_eq!(ahead.version(1).await, Some(2));
 }
 
 #[tokio::test]

@@ -1,14 +1,16 @@
 //! What a read does about the keys that L1 cannot answer, be they one or many.
 //!
-//! It waits for other calls' flights (here), asks L2 (`lookup`), and after the body stores what that
+//! It waits for other calls' flights (here), asks L2 (`lookup`, in rounds of `ask`), and after the body stores what that
 //! found (`store`).
 
+mod ask;
 mod lookup;
 mod store;
 
 use foldhash::HashMap;
 use futures_util::future::join_all;
-use std::{sync::Arc, time::Duration};
+use smallvec::SmallVec;
+use std::{hash::Hash, sync::Arc, time::Duration};
 
 use self::lookup::Lookup;
 use super::{Options, key_id, tag_ids};
@@ -16,8 +18,8 @@ use crate::{
     AsKey, Region,
     clock::{Moment, nanos},
     context,
-    l1::{Held, Row, SharedRow},
-    node::{Boarding, Bound, Flight, Lead, Node, Outcome, Pulse, RegionState, stripes},
+    l1::{Facts, Held, Row, SharedRow},
+    node::{Boarding, Bound, Few, Flight, Lead, Node, Outcome, Pulse, RegionState, Trust, stripes},
     protocol::{Id, Token},
 };
 
@@ -33,46 +35,51 @@ pub(super) fn bypasses(bound: &Bound, options: &Options) -> bool {
     bypasses
 }
 
-/// The key's value, or the news that it has none, if L1 knows.
+/// Lends `take` the key's value, or the news that it has none, if L1 knows. Tells whether it does.
 #[inline]
-#[expect(clippy::option_option, reason = "no answer is not the answer that there is no row")]
-pub(super) fn from_l1<K: 'static, V: Clone + 'static, Via>(
+pub(super) fn from_l1<K: 'static, V: 'static, Via>(
     node: &Node,
     state: &RegionState,
-    slot: u64,
     key: &(impl AsKey<K, Via> + ?Sized),
     options: &Options,
-) -> Option<Option<V>> {
-    let mut answer = None;
-    state.local.read(slot, |held| {
-        if let Some(row) = held.row.downcast_ref::<Row<K, V>>()
-            && key.is_key(&row.key)
-            && is_usable(node, state, held, options)
-        {
-            answer = Some(row.value.clone());
-        }
-    });
-    if answer.is_some() {
+    take: impl FnOnce(Option<&V>),
+) -> bool {
+    let Some(shelf) = &state.local.shelf else { return false };
+    let (slot, trust) = (state.local.slot(key), node.trust());
+    let usable = |facts: &Facts, row: &Row<K, V>| {
+        (key.is_key(&row.key) && is_usable(node, state, trust, facts, options))
+            .then(|| take(row.value.as_ref()))
+    };
+    let hit = shelf.peek(slot, usable).is_some();
+    shelf.note_read(slot, hit);
+    if hit {
         state.l1_hits.bump();
-    } else if state.local.has_store() {
+    } else {
         state.counters.l1_misses.bump();
     }
-    answer
+    hit
 }
 
-#[inline]
-fn is_usable(node: &Node, state: &RegionState, held: &Held, options: &Options) -> bool {
-    node.executor.clock.is_before(held.expires.min(node.trust_ends(&held.claim)))
-        && state.local.stands(&held.claim)
-        && node.tags.untouched(held.tags.as_deref(), held.claim.tag_writes)
-        && options.accepts(held)
+#[inline(always)]
+#[expect(clippy::inline_always, reason = "the call is a measurable part of a hit")]
+fn is_usable(
+    node: &Node,
+    state: &RegionState,
+    trust: Trust,
+    facts: &Facts,
+    options: &Options,
+) -> bool {
+    node.executor.clock.is_before(facts.expires.min(trust.ends(facts.began)))
+        && facts.tags().is_none_or(|(tags, since)| node.tags.untouched(Some(tags), since))
+        && options.accepts(facts.traits)
+        && state.local.is_alive(facts, || node.now())
 }
 
 pub(super) struct Fetch<K: 'static, V: 'static> {
     pub node: Arc<Node>,
     pub state: Arc<RegionState>,
     region: &'static Region<K, V>,
-    wanted: Vec<Wanted<K>>,
+    wanted: SmallVec<[Wanted<K>; 1]>,
     options: Options,
     /// The ids of the tags that are known before the body.
     tags: Option<Vec<Id>>,
@@ -102,7 +109,7 @@ struct Wanted<K> {
     /// Whether L2 has failed to answer for it.
     unreached: bool,
     /// What the body found.
-    loaded: Option<store::Loaded>,
+    loaded: Option<Box<store::Loaded>>,
 }
 
 enum Stage {
@@ -121,12 +128,13 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         state: &Arc<RegionState>,
         region: &'static Region<K, V>,
     ) -> Box<Self> {
+        state.local.prepare::<K, V>();
         let began = node.now();
         Box::new(Self {
             node: Arc::clone(node),
             state: Arc::clone(state),
             region,
-            wanted: Vec::new(),
+            wanted: SmallVec::new(),
             options: Options::new(),
             tags: None,
             generations: HashMap::default(),
@@ -143,7 +151,11 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
 
     /// Adds a key, unless it is one that is never cached.
     #[inline(never)]
-    pub fn want(&mut self, key: K, slot: u64) -> bool {
+    pub fn want(&mut self, key: K) -> bool
+    where
+        K: Hash,
+    {
+        let slot = self.state.local.slot::<K, _>(&key);
         let Some(id) = key_id(&self.node, &self.state, self.region, &key) else { return false };
         let (stage, unusable) = (Stage::Open, Token::NONE);
         self.wanted.push(Wanted {
@@ -173,6 +185,25 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     pub fn answer(&self, place: usize) -> Option<Option<V>> {
         let Stage::Answered(row) = &self.wanted[place].stage else { return None };
         Some(row.downcast_ref::<Row<K, V>>()?.value.clone())
+    }
+
+    /// Whether the call is done, in which case it lets go of its flights.
+    pub fn finish_if_answered(&mut self) -> bool {
+        let answered = self.wanted.iter().all(|wanted| matches!(wanted.stage, Stage::Answered(_)));
+        self.lead.take_if(|_| answered);
+        answered
+    }
+
+    /// [`answer`](Self::answer) for a call that is done. It moves a value that nothing else has.
+    #[expect(clippy::option_option, reason = "no answer is not the answer that there is no row")]
+    pub fn take_answer(&mut self, place: usize) -> Option<Option<V>> {
+        let wanted = &mut self.wanted[place];
+        wanted.flight = None;
+        let Stage::Answered(row) = std::mem::replace(&mut wanted.stage, Stage::Open) else {
+            return None;
+        };
+        let row = Arc::try_unwrap(row.downcast::<Row<K, V>>().ok()?);
+        Some(row.map_or_else(|shared| shared.value.clone(), |row| row.value))
     }
 
     /// Leaves each key answered or ready for the body. False if the call's tags cannot be cached.
@@ -216,7 +247,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         self.began + self.state.settings.load_wait
     }
 
-    fn places(&self, wanted: impl Fn(&Stage) -> bool) -> Vec<usize> {
+    fn places(&self, wanted: impl Fn(&Stage) -> bool) -> Few<usize> {
         (0..self.wanted.len()).filter(|place| wanted(&self.wanted[*place].stage)).collect()
     }
 
@@ -228,8 +259,8 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             if open.is_empty() {
                 return;
             }
-            let ids: Vec<_> = open.iter().map(|place| self.wanted[*place].id).collect();
-            match self.node.board(&self.state, &ids, tags.as_deref(), self.is_patient()) {
+            let ids: Few<_> = open.iter().map(|place| self.wanted[*place].id).collect();
+            match self.node.board(&self.state, &ids, tags.as_ref(), self.is_patient()) {
                 Boarding::Join(joined) => {
                     self.wait_for(
                         joined.into_iter().map(|(at, flight)| (open[at], flight)).collect(),
@@ -261,10 +292,10 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             // The flight's own tags, TTL and age were not known when this call joined it.
             let fresh = |held: &Held| {
                 let since = held.claim.tag_writes;
-                (since == tag_writes || node.tags.untouched(held.tags.as_deref(), since))
+                (since == tag_writes || node.tags.untouched(held.tags.as_ref(), since))
                     && now <= held.expires
-                    && now < node.trust_ends(&held.claim)
-                    && self.options.accepts(held)
+                    && now < node.trust().ends(held.claim.began)
+                    && self.options.accepts(held.traits())
             };
             match flight.outcome.get() {
                 Some(Outcome::Answered(held)) if fresh(held) => {
@@ -280,13 +311,20 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
 
     /// A flight may have ended between this call's look at L1 and its boarding.
     fn take_what_came_meanwhile(&mut self) {
+        let trust = self.node.trust();
         for place in self.places(|stage| matches!(stage, Stage::Open)) {
-            let Wanted { key, slot, .. } = &self.wanted[place];
-            let answers = |held: &Held| {
-                held.row.downcast_ref::<Row<K, V>>().is_some_and(|row| row.key == *key)
-                    && is_usable(&self.node, &self.state, held, &self.options)
+            let (Some(shelf), wanted) = (&self.state.local.shelf, &self.wanted[place]) else {
+                return;
             };
-            if let Some(held) = self.state.local.get(*slot).filter(answers) {
+            let copy = |facts: &Facts, row: &Row<K, V>| {
+                let usable = row.key == wanted.key
+                    && is_usable(&self.node, &self.state, trust, facts, &self.options);
+                Some(facts.with(
+                    Arc::new(Some(row).filter(|_| usable)?.clone()),
+                    &wanted.flight.as_ref()?.claim,
+                ))
+            };
+            if let Some(held) = shelf.peek(wanted.slot, copy) {
                 self.state.counters.coalesced.bump();
                 self.share(place, held);
             }
@@ -305,8 +343,12 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     /// [`share`](Self::share), and into L1 if no write has come since the flight began.
     fn keep(&mut self, place: usize, held: Held) {
         let slot = self.wanted[place].slot;
-        let untouched = self.node.tags.untouched(held.tags.as_deref(), held.claim.tag_writes);
-        self.state.count_fill(untouched && self.state.local.fill(slot, &held));
+        let untouched = self.node.tags.untouched(held.tags.as_ref(), held.claim.tag_writes);
+        self.state.count_fill(
+            untouched
+                && self.state.local.shelf.is_some()
+                && self.state.local.fill(slot, &held, self.node.now()),
+        );
         self.share(place, held);
     }
 

@@ -84,7 +84,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         if found { &state.counters.loads_value } else { &state.counters.loads_none }.bump();
         let sealed = if let Fate::Send(sealed) = &fate { &sealed[..] } else { &[] };
         let wanted = &mut self.wanted[place];
-        wanted.loaded = Some(Loaded {
+        wanted.loaded = Some(Box::new(Loaded {
             bytes: weigh(node, state, self.region, value.as_ref(), sealed),
             state: if found { State::Value } else { State::Missing },
             version: options.version_of(self.region, value.as_ref()).filter(|_| found),
@@ -93,7 +93,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             timed: options.ttl_left(now).is_some(),
             tags,
             fate,
-        });
+        }));
     }
 
     /// What the body found, even if a write overtook it.
@@ -130,7 +130,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     fn own(&self, place: usize, limit: Moment) -> Option<(Held, Fate)> {
         let wanted = &self.wanted[place];
         let Loaded { row, state, version, until, timed, tags, bytes, fate } =
-            wanted.loaded.clone()?;
+            wanted.loaded.as_deref()?.clone();
         let expires = limit.min(until).min(self.node.now() + self.state.settings.l1_ttl);
         let claim = wanted.flight.as_ref()?.claim.clone();
         Some((
@@ -141,7 +141,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
 
     fn sendable(&self) -> impl Iterator<Item = (usize, &Loaded)> {
         self.wanted.iter().enumerate().filter_map(|(place, wanted)| {
-            match (&wanted.stage, &wanted.loaded) {
+            match (&wanted.stage, wanted.loaded.as_deref()) {
                 (Stage::Load(Some(_)), Some(loaded @ Loaded { fate: Fate::Send(_), .. })) => {
                     Some((place, loaded))
                 }
@@ -181,7 +181,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                     self.state.counters.l2_stores_accepted.bump();
                     self.keep(place, held);
                 }
-                None => self.rejected(place, self.open(place, &reply, asked)),
+                None => self.rejected(place, self.open(place, &reply, (asked, self.node.now()))),
             }
         }
     }

@@ -48,7 +48,7 @@ impl Open {
     }
 }
 
-impl<K: Clone + Eq + Hash + Send + Sync, V: Send + Sync> Write<K, V> {
+impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync> Write<K, V> {
     /// The body has succeeded.
     #[must_use]
     pub fn end(mut self) -> Ended {
@@ -110,6 +110,7 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Send + Sync> Write<K, V> {
         let bytes = weigh(node, region, self.region, self.value.as_ref(), &sealed);
         let row = Row { key: self.keys.as_ref()?.first()?.clone(), value: self.value.take() };
         let slot = region.local.slot(&row.key);
+        region.local.prepare::<K, V>();
         let claim =
             Claim { era: open.era, ..region.local.claim(*open.ids.first()?, open.began, 0) };
         let expires = now + ttl.min(region.settings.l1_ttl);

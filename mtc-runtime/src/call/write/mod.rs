@@ -172,7 +172,7 @@ impl<K, V> Write<K, V> {
     }
 }
 
-impl<K: Clone + Eq + Hash + Send + Sync, V: Send + Sync> Write<K, V> {
+impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync> Write<K, V> {
     /// Notes what must be known from before the body: a clear while the body runs has to void the
     /// write's answer.
     pub async fn begin(&mut self) {
@@ -192,7 +192,7 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Send + Sync> Write<K, V> {
 
     fn open_up(&mut self) {
         self.open = context::with_node(self.cache.as_ref().map(|cache| &*cache.0), |node| {
-            let bound = node.regions.with(&self.region.spec, Bound::clone);
+            let bound = node.regions.bound(&self.region.spec).clone();
             Open {
                 scope: Scope::current(),
                 ids: Vec::new(),

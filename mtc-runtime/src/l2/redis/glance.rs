@@ -10,7 +10,7 @@ use redis::{Cmd, Pipeline, RedisResult, Value};
 
 use super::{connection::Connection, script};
 use crate::{
-    l2::{Change, Command, Glance, Reply, topology::Notice},
+    l2::{Change, Command, CommandKind, Glance, Reply, topology::Notice},
     protocol::{Op, State, Token},
 };
 
@@ -29,11 +29,16 @@ pub(super) async fn run(
     commands: &[Command],
     now: u64,
 ) -> RedisResult<Vec<Reply>> {
-    let may_set = !connection.was_full_at(now);
-    let (mut keys, mut sets, mut generations) = (Vec::new(), Vec::new(), HashMap::default());
+    let alone = commands.iter().filter(|command| command.kind() == CommandKind::Read).count() == 1;
+    let may_set = |command: &&Command| match command.glance {
+        Some(Glance::GetOrLease) => !connection.was_full_at(now),
+        Some(Glance::GetInCompany) => alone && !connection.was_full_at(now),
+        _ => false,
+    };
+    let (mut keys, mut sets, mut generations) =
+        (Vec::with_capacity(commands.len()), Vec::new(), HashMap::default());
     let source = |command| {
-        if let Some(set) = Some(command).filter(|_| may_set).and_then(|command| lease(command, now))
-        {
+        if let Some(set) = Some(command).filter(may_set).and_then(|command| lease(command, now)) {
             sets.push(set);
             return Source::Set(sets.len() - 1);
         }
@@ -47,15 +52,18 @@ pub(super) async fn run(
         })
     };
     let sources: Vec<_> = commands.iter().map(source).collect();
-    let (read, set) = fetch(connection, &keys, sets).await?;
+    let (mut read, mut set) = fetch(connection, &keys, sets).await?;
 
     let (now, stamps) = (connection.now().unwrap_or(now), connection.stamps());
     let mut replies: Vec<_> = commands
         .iter()
         .zip(sources)
         .map(|(command, source)| match source {
-            Source::Read(at) => settle(command, read.get(at)?, false, now, &stamps),
-            Source::Set(at) => settle(command, set.get(at)?, true, now, &stamps),
+            Source::Read(at) => settle(command, read.get_mut(at)?, now, &stamps),
+            Source::Set(at) => match set.get_mut(at)? {
+                Found::Stored(None) => Some(command.apply(None, now).1),
+                found => settle(command, found, now, &stamps),
+            },
         })
         .collect();
     let open: Vec<_> = commands
@@ -75,7 +83,6 @@ pub(super) async fn run(
 
 /// The command that reads a key, or stores what the lookup would if it is absent.
 fn lease(command: &Command, now: u64) -> Option<Cmd> {
-    command.glance.filter(|glance| *glance == Glance::GetOrLease)?;
     let (Change::Set { bytes, expires_at_ms }, _) = command.apply(None, now) else { return None };
     let mut set = Cmd::with_capacity(7, 200);
     set.arg("SET")
@@ -136,22 +143,18 @@ async fn fetch(
 }
 
 /// `None` if it takes the script.
-fn settle(
-    command: &Command,
-    found: &Found,
-    by_set: bool,
-    now: u64,
-    stamps: &[u8],
-) -> Option<Reply> {
+fn settle(command: &Command, found: &mut Found, now: u64, stamps: &[u8]) -> Option<Reply> {
     let stored = match found {
-        Found::Stored(stored) => stored,
+        // Several lookups may share a generation.
+        Found::Stored(stored) if command.kind() == CommandKind::Generation => stored.clone(),
+        Found::Stored(stored) => stored.take(),
         Found::Redirected(notice) => return Some(Reply::notice(notice.clone())),
         Found::Error => return None,
     };
-    let (change, mut reply) = command.apply(stored.clone(), now);
+    let (change, mut reply) = command.apply(stored, now);
     if reply.record.state == State::Generation {
         let stamp = std::mem::replace(&mut reply.record.serial, Token::NONE);
         stamps.as_chunks().0.contains(&stamp.0.to_be_bytes()).then_some(())?;
     }
-    (change == Change::Keep || (by_set && stored.is_none())).then_some(reply)
+    (change == Change::Keep).then_some(reply)
 }

@@ -1,0 +1,186 @@
+//! An index, and the store that decides what stays in it.
+//!
+//! A read of a store costs several times one of the index. So the store hears of every hit only while
+//! it has to choose what to evict, and of a sample otherwise.
+
+use std::{
+    any::Any,
+    cell::Cell,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicI32, AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use super::{
+    Facts, Held, L1Factory, L1Room, L1Store, Row,
+    index::{AnyIndex, Index},
+};
+use crate::clock::Moment;
+
+/// One hit in about this many is always reported.
+const SAMPLE: u32 = 256;
+/// Each eviction has this many hits reported, so with over 1.6% of misses the store hears of all.
+const HITS_PER_EVICTION: i32 = 64;
+/// Enough for one of moka's batches of evictions.
+const MOST_OWED: i32 = 128 * HITS_PER_EVICTION;
+
+/// Two bounds as one weight: an entry weighs its share of the entries or its share of the bytes,
+/// whichever is more.
+#[derive(Clone, Copy)]
+pub(crate) struct Bounds {
+    pub entries: u64,
+    pub bytes: Option<u64>,
+}
+
+impl Bounds {
+    /// Fine enough that rounding wastes little.
+    fn least_weight(self) -> u32 {
+        let fitting = u32::MAX / u32::try_from(self.most_entries()).unwrap_or(u32::MAX);
+        if self.bytes.is_some() { fitting.clamp(2, 256) } else { 1 }
+    }
+
+    /// With a bound in bytes, few enough that one weight can stand for all of it.
+    fn most_entries(self) -> u64 {
+        if self.bytes.is_some() { self.entries.min(1 << 30) } else { self.entries }
+    }
+
+    fn max_weight(self) -> u64 {
+        self.most_entries() * u64::from(self.least_weight())
+    }
+
+    fn weight(self, bytes: u32) -> u32 {
+        let share =
+            |most: u64| (u128::from(bytes) * u128::from(self.max_weight())).div_ceil(most.into());
+        u32::try_from(self.bytes.map_or(0, share)).unwrap_or(u32::MAX).max(self.least_weight())
+    }
+}
+
+pub(crate) struct Shelf {
+    shared: Arc<Shared>,
+    /// A slot enters it after the index. So a race can cost a hit, but leaves no entry unbounded.
+    store: Box<dyn L1Store>,
+    bounds: Bounds,
+}
+
+#[derive(Default)]
+struct Shared {
+    index: OnceLock<Box<dyn AnyIndex>>,
+    evictions: AtomicU64,
+    /// How many more hits to report.
+    owed: AtomicI32,
+}
+
+impl Shelf {
+    pub fn new(bounds: Bounds, make_store: &L1Factory) -> Self {
+        let shared = Arc::<Shared>::default();
+        let evicting = Arc::clone(&shared);
+        let evict = Arc::new(move |slot| {
+            let Shared { index, evictions, owed } = &*evicting;
+            evictions.fetch_add(
+                index.get().is_some_and(|index| index.remove_slot_if(slot, &|_| true)).into(),
+                Relaxed,
+            );
+            owed.store(MOST_OWED.min(owed.load(Relaxed).max(0) + HITS_PER_EVICTION), Relaxed);
+        });
+        let room =
+            L1Room { max_weight: bounds.max_weight(), max_slots: bounds.most_entries(), evict };
+        Self { shared, store: make_store(room), bounds }
+    }
+
+    /// Comes before any claim whose answer is to be kept, so that a write which finds the claim finds
+    /// the index.
+    pub fn prepare<K: Clone + Send + Sync + 'static, V: Clone + Send + Sync + 'static>(&self) {
+        self.shared.index.get_or_init(|| Box::new(Index::<K, V>::new()));
+    }
+
+    fn index(&self) -> Option<&dyn AnyIndex> {
+        self.shared.index.get().map(|index| &**index)
+    }
+
+    /// Lends the slot's entry, without counting that as a use.
+    #[inline]
+    pub fn peek<K: 'static, V: 'static, T>(
+        &self,
+        slot: u64,
+        visit: impl FnOnce(&Facts, &Row<K, V>) -> Option<T>,
+    ) -> Option<T> {
+        let index: &dyn Any = &**self.shared.index.get()?;
+        let entries = index.downcast_ref::<Index<K, V>>()?.entries.pin();
+        entries.get(&slot).and_then(|(facts, row)| visit(facts, row))
+    }
+
+    #[inline]
+    pub fn note_read(&self, slot: u64, hit: bool) {
+        thread_local!(static DRAW: Cell<u32> = const { Cell::new(u32::MAX) });
+        // At random, as a fixed stride could fall in step with the caller's keys.
+        let draw = DRAW.with(|draw| {
+            draw.replace(draw.get().wrapping_mul(1_664_525).wrapping_add(1_013_904_223))
+        });
+        let owed = &self.shared.owed;
+        if !hit
+            || draw < u32::MAX / SAMPLE
+            || (owed.load(Relaxed) > 0 && owed.fetch_sub(1, Relaxed) > 0)
+        {
+            self.store.touch(slot);
+        }
+    }
+
+    pub fn inspect<T>(&self, slot: u64, read: impl Fn(&Facts) -> Option<T>) -> Option<T> {
+        let mut outcome = None;
+        self.index()?.inspect(slot, &mut |facts| outcome = read(facts));
+        outcome
+    }
+
+    /// Tells whether it went in, which it does only if `stands` says so at the last moment.
+    pub fn insert(
+        &self,
+        slot: u64,
+        held: &Held,
+        idle_at: Moment,
+        stands: &dyn Fn() -> bool,
+    ) -> bool {
+        let inserted = self
+            .index()
+            .is_some_and(|index| index.insert(slot, held, Facts::of(held, idle_at), stands));
+        if inserted {
+            self.store.insert(slot, self.bounds.weight(held.bytes));
+        }
+        inserted
+    }
+
+    /// Tells whether there was an entry.
+    pub fn remove(&self, short_id: u64) -> bool {
+        self.index()
+            .and_then(|index| index.remove_key(short_id))
+            .inspect(|slot| self.release(*slot))
+            .is_some()
+    }
+
+    pub fn remove_all(&self, wanted: &dyn Fn(&Facts) -> bool) {
+        let Some(index) = self.index().filter(|index| index.len() > 0) else { return };
+        for slot in
+            index.find_all(wanted).into_iter().filter(|slot| index.remove_slot_if(*slot, wanted))
+        {
+            self.release(slot);
+        }
+    }
+
+    /// Another entry may have taken the slot meanwhile.
+    fn release(&self, slot: u64) {
+        self.store.remove(slot);
+        if let Some(bytes) = self.inspect(slot, |facts| Some(facts.bytes())) {
+            self.store.insert(slot, self.bounds.weight(bytes));
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.index().map_or(0, AnyIndex::len)
+    }
+
+    /// Has the store catch up, and gives the number of evictions so far.
+    pub fn tidy(&self) -> u64 {
+        self.store.tidy();
+        self.shared.evictions.load(Relaxed)
+    }
+}
