@@ -12,7 +12,10 @@ pub fn draw(names: &[&str], nanos: &[f64]) {
     bars.sort_by(|a, b| b.1.1.total_cmp(a.1.1));
     let (longest, font) = (*bars[0].1.1, ("sans-serif", 16));
     let mut chart = ChartBuilder::on(&area)
-        .caption("Nanoseconds for a hit: a 200-byte struct, 10,000 Zipf keys", ("sans-serif", 20))
+        .caption(
+            "Nanoseconds for a hit: 200 bytes, 10,000 Zipf text keys, no evictions",
+            ("sans-serif", 20),
+        )
         .margin(12)
         .y_label_area_size(130)
         .build_cartesian_2d(0.0..longest * 1.1, (0..bars.len() - 1).into_segmented())

@@ -131,7 +131,7 @@ pub fn run() {
                 ours.over(moka),
                 ours.over(cached)
             );
-            if (case, keys) == (cases[0].0, "Zipf") {
+            if (case, keys) == (cases[1].0, "Zipf") {
                 crate::chart::draw(&contenders, &series.each_ref().map(Series::median));
             }
         }

@@ -1,4 +1,4 @@
-//! The way to Redis, beside the least that the `redis` crate can do for the same effect.
+//! The way to Redis, beside one plain command of the `redis` crate for each call.
 
 use futures_util::{StreamExt, future::join_all};
 use mtc_bench::{Product, Series, heading, interleave};
@@ -65,7 +65,15 @@ struct Raw(MultiplexedConnection);
 impl Raw {
     async fn find(mut self, id: i64) -> Product {
         let get = redis::cmd("GET").arg(format!("product:{id}")).take();
-        rmp_serde::from_slice(&get.query_async::<Vec<u8>>(&mut self.0).await.unwrap()).unwrap()
+        if let Some(row) = get.query_async::<Option<Vec<u8>>>(&mut self.0).await.unwrap() {
+            return rmp_serde::from_slice(&row).unwrap();
+        }
+        let product = Product::new(id, fresh());
+        self.0
+            .set(format!("product:{id}"), rmp_serde::to_vec_named(&product).unwrap())
+            .await
+            .unwrap();
+        product
     }
 
     async fn find_many(mut self, ids: &[i64]) -> Vec<Product> {
@@ -120,7 +128,7 @@ pub fn run() {
     let builder = || Cache::builder("bench").redis(redis.url());
     let ours = Ours(runtime.block_on(builder().l2_only().build()).unwrap());
     // Built outside the runtime. On a channel of its own, so that each side has one subscriber.
-let afar = Ours(block_on(builder().channel("afar").l2_only().build()).unwrap());
+    let afar = Ours(block_on(builder().channel("afar").l2_only().build()).unwrap());
     runtime.block_on(async {
         for id in 0..KEYS {
             let row = rmp_serde::to_vec_named(&ours.find(id).await).unwrap();
@@ -153,13 +161,15 @@ let afar = Ours(block_on(builder().channel("afar").l2_only().build()).unwrap());
     ]);
     compare!("L2 hit, 1 task", (1, 4_000), |side, id| side.find(id));
     compare!("L2 hit, 64 tasks", (64, 64_000), |side, id| side.find(id));
+    // A miss is a load for mtc and a `SET` for the other.
+    compare!("L2 hit with 1% misses, 64 tasks", (64, 32_000), |side, id| side
+        .find(if fastrand::u8(..100) == 0 { fresh() } else { id }));
     compare!("Batch of 100 L2 hits, 1 task", (1, 500), |side, id| side.find_many(&batch(id)));
     compare!("Write, 1 task", (1, 3_000), |side, id| side.save(id));
     compare!("Write, 64 tasks", (64, 12_800), |side, id| side.save(id));
     let stats = ours.0.stats().region("product");
-    assert_eq!(
-        (stats.loads(), stats.l2_writes_failed, stats.l2_read_failures),
-        (KEYS as u64, 0, 0)
+    assert!(
+        stats.l2_writes_failed + stats.l2_read_failures == 0 && stats.loads() < 2 * KEYS as u64
     );
     block_on(afar.0.shutdown());
 
@@ -237,9 +247,7 @@ fn propagation(
     let writer = Ours(runtime.block_on(builder().build()).unwrap());
     let peer = Ours(
         block_on(
-            builder()
-                .l1_store(move |room| Telling(MokaStore::new(room), sender.clone()))
-                .build(),
+            builder().l1_store(move |room| Telling(MokaStore::new(room), sender.clone())).build(),
         )
         .unwrap(),
     );

@@ -32,6 +32,7 @@ pub struct Builder {
     codec: AnyCodec,
     regions: Vec<&'static RegionSpec>,
     runtime: Option<tokio::runtime::Handle>,
+    share_runtime: bool,
 }
 
 enum Redis {
@@ -67,6 +68,7 @@ impl Builder {
             codec: AnyCodec::default(),
             regions: Vec::new(),
             runtime: None,
+            share_runtime: true,
         }
     }
 
@@ -146,6 +148,10 @@ impl Builder {
         /// own: for tests in paused time. It needs timers, and I/O for Redis. A non-async cached
         /// method that blocks the runtime's only thread cannot reach L2, and so loads for itself.
         runtime(runtime: tokio::runtime::Handle) => runtime = Some(runtime);
+        /// Whether async callers on the multi-threaded Tokio runtime that builds the cache make their
+        /// round trips there, which spares each two thread wake-ups. Turn it off if that runtime lacks
+        /// timers or I/O: finding out takes a panic in a task. Default: on.
+        share_runtime(on: bool) => share_runtime = on;
         /// Fixes what the node draws at random, for a simulation that has to replay exactly.
         #[doc(hidden)]
         seed(seed: u64) => settings.seed = seed;
@@ -245,7 +251,11 @@ impl Builder {
         let outbox =
             self.outbox.unwrap_or_else(|| Box::new(MemoryOutbox::new(settings.outbox_capacity)));
         outbox.open(&self.app).map_err(|error| BuildError::setting("outbox", error.to_string()))?;
+        let shares = self.share_runtime && self.runtime.is_none() && link.is_some();
         let (executor, running) = Executor::start(self.runtime)?;
+        if shares {
+            executor.share_current_runtime();
+        }
         let node = Node::new(self.app, settings, executor, self.codec, link, outbox, regions);
         let cache = Cache(Arc::new(Handle { node: Arc::new(node) }));
         match tasks::start(&cache.0.node, running).await {

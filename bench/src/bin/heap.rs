@@ -32,9 +32,16 @@ fn overhead(fill: impl FnOnce() -> u64) -> f64 {
 fn main() {
     let redis = Redis::start();
     let builder = |capacity| Cache::builder("bench").redis(redis.url()).l1_capacity(capacity);
-    heading(&["Heap bytes for an entry, beyond key and value", "mtc", "With quick_cache", "moka", "mtc / moka"]);
+    heading(&[
+        "Heap bytes for an entry, beyond key and value",
+        "mtc",
+        "With quick_cache",
+        "moka",
+        "mtc / moka",
+    ]);
     for entries in [10_000, 100_000] {
-        let builders = [builder(entries as u64), builder(entries as u64).l1_store(QuickCacheStore::new)];
+        let builders =
+            [builder(entries as u64), builder(entries as u64).l1_store(QuickCacheStore::new)];
         let [ours, quick] = builders.map(|builder| {
             let cache = block_on(builder.install()).unwrap();
             let bytes = overhead(|| {

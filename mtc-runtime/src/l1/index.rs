@@ -5,13 +5,10 @@ use papaya::{Guard, LocalGuard};
 use parking_lot::Mutex;
 use std::{
     any::Any,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use super::{Claim, Held, Row, SharedRow, Stripes, Traits};
+use super::{Held, Row, Stripes, Traits};
 use crate::clock::Moment;
 
 /// What is known of an entry besides its key and value. Every entry pays for each byte here.
@@ -59,21 +56,6 @@ impl Facts {
             versioned: held.version.is_some(),
             version: held.version.unwrap_or(0),
             short_id: claim.ticket.short_id,
-        }
-    }
-
-    /// The entry as an answer, for the callers behind `claim`.
-    pub fn with(&self, row: SharedRow, claim: &Claim) -> Held {
-        let tag_writes = self.tags().map_or(claim.tag_writes, |(_, since)| since);
-        Held {
-            claim: Claim { tag_writes, began: self.began, ..claim.clone() },
-            expires: self.expires,
-            state: self.traits.state,
-            version: self.version(),
-            row,
-            tags: self.tags().map(|(tags, _)| Arc::clone(tags)),
-            timed: self.traits.timed,
-            bytes: self.bytes(),
         }
     }
 

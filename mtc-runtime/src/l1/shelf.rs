@@ -6,6 +6,7 @@
 use std::{
     any::Any,
     cell::Cell,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc, OnceLock,
         atomic::{AtomicI32, AtomicU64, Ordering::Relaxed},
@@ -77,10 +78,10 @@ impl Shelf {
         let evicting = Arc::clone(&shared);
         let evict = Arc::new(move |slot| {
             let Shared { index, evictions, owed } = &*evicting;
-            evictions.fetch_add(
-                index.get().is_some_and(|index| index.remove_slot_if(slot, &|_| true)).into(),
-                Relaxed,
-            );
+            let remove = || index.get().is_some_and(|index| index.remove_slot_if(slot, &|_| true));
+            // A value's `Drop` may panic, after which moka would report no eviction again.
+            evictions
+                .fetch_add(catch_unwind(AssertUnwindSafe(remove)).unwrap_or(true).into(), Relaxed);
             owed.store(MOST_OWED.min(owed.load(Relaxed).max(0) + HITS_PER_EVICTION), Relaxed);
         });
         let room =

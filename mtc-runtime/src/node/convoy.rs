@@ -91,7 +91,9 @@ impl Node {
         let server = commands.iter().filter_map(owner).find(|server| server.admits())?;
         let (place, (replies, arrival)) = (self.executor.place_for_caller()?, oneshot::channel());
         let may_share = |command: &Command| {
+            // A call from before a move would void the others' replies with its own.
             command.glance.is_some()
+                && !link.moved_since(command.partition, began)
                 && owner(command).is_some_and(|owner| Arc::ptr_eq(owner, server))
         };
         let shares = limit == self.settings.l2_timeout
@@ -100,7 +102,8 @@ impl Node {
         let passenger = Passenger { commands, began, replies };
         if !shares {
             let node = Arc::clone(self);
-            self.executor.spawn_at(place, async move { node.carry(vec![passenger], limit).await });
+            self.executor
+                .spawn_at(place, false, async move { node.carry(vec![passenger], limit).await });
             return Some(arrival);
         }
         let is_first = {
@@ -111,11 +114,9 @@ impl Node {
         if is_first {
             let (node, mut departure) =
                 (Arc::clone(self), Departure { server: Arc::clone(server), place, left: false });
-            self.executor.spawn_at(place, async move {
-                // Under load, the callers that are ready to run get their turn first. None waits for a timer.
-                if departure.convoy().under_way.load(Relaxed) > 0 {
-                    tokio::task::yield_now().await;
-                }
+            // Under load, the callers that are ready to run get their turn first. None waits for a timer.
+            let under_load = departure.convoy().under_way.load(Relaxed) > 0;
+            self.executor.spawn_at(place, under_load, async move {
                 node.carry(departure.leave(), limit).await;
             });
         }

@@ -1,7 +1,7 @@
 //! A write's way from the end of its body to L2, the outbox and this node's L1.
 
 use std::{sync::Arc, time::Duration};
-use tokio::task::JoinHandle;
+use tokio::sync::oneshot;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{Link, Node, RegionState, Server, pending::Hold, regions::Generation};
@@ -16,6 +16,9 @@ use crate::{
 
 /// A generation that has not been confirmed for this long is asked for along with a write.
 const GENERATION_CHECK: Duration = Duration::from_secs(1);
+
+/// Completes when a delivery has ended, in any way.
+type Ended = oneshot::Receiver<()>;
 
 /// A committed write, as the cache is to hear of it.
 pub(crate) struct Intent {
@@ -83,16 +86,17 @@ impl Drop for Parcel {
 
 impl Node {
     /// Starts the delivery at once, so that it goes on whatever becomes of the caller.
-    pub fn submit(
-        self: &Arc<Self>,
-        intents: Vec<Intent>,
-        budget: Duration,
-    ) -> Option<JoinHandle<Option<()>>> {
+    pub fn submit(self: &Arc<Self>, intents: Vec<Intent>, budget: Duration) -> Option<Ended> {
         match (self.executor.place_for_caller(), &self.link) {
             (None, _) => self.submit_unawaited(intents),
             (Some(Place::Near), Some(_)) => {
                 let parcel = Parcel { node: Arc::clone(self), intents: self.split(intents) };
-                return Some(tokio::spawn(parcel.deliver(budget)));
+                let (running, ended) = oneshot::channel();
+                self.executor.spawn_at(Place::Near, false, async move {
+                    parcel.deliver(budget).await;
+                    drop(running);
+                });
+                return Some(ended);
             }
             _ => return self.submit_holding(self.split(intents), budget, Vec::new()),
         }
@@ -111,20 +115,21 @@ impl Node {
         intents: Vec<Intent>,
         budget: Duration,
         holds: Vec<Hold>,
-    ) -> Option<JoinHandle<Option<()>>> {
+    ) -> Option<Ended> {
         if self.link.is_none() {
             for intent in intents {
                 self.apply_without_l2(intent);
             }
             return None;
         }
-        let node = Arc::clone(self);
-        Some(self.executor.spawn(async move {
+        let (node, (running, ended)) = (Arc::clone(self), oneshot::channel());
+        self.executor.spawn(async move {
             if let Some(link) = &node.link {
                 node.deliver(link, intents, budget).await;
             }
-            drop(holds);
-        }))
+            drop((holds, running));
+        });
+        Some(ended)
     }
 
     /// For a caller that cannot wait. This node's reads see the writes from now on all the same.

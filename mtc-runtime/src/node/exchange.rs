@@ -150,6 +150,7 @@ impl Node {
                 Ok(answered) if replies.is_empty() => replies = answered,
                 Ok(answered) => replies.extend(answered),
                 Err(error) => {
+                    self.executor.note_failure();
                     server.failed(&error);
                     break;
                 }

@@ -20,7 +20,7 @@ use crate::{
 
 const STRIPES: u64 = 1024;
 /// Looking through this many entries holds no thread up for long.
-const FEW_ENTRIES: usize = 20_000;
+const FEW_ENTRIES: usize = 1_000;
 
 pub(crate) struct Local {
     pub shelf: Option<Shelf>,

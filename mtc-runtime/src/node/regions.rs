@@ -148,14 +148,14 @@ impl Regions {
 
     fn create(&self, spec: &RegionSpec, id: Id, settings: RegionSettings) -> Arc<RegionState> {
         let bounds = Bounds { entries: settings.l1_capacity, bytes: settings.l1_max_bytes };
-        let shelf = (!settings.l2_only && spec.role != Role::Tag)
+        let l1 = (!settings.l2_only && spec.role != Role::Tag)
             .then(|| Shelf::new(bounds, &self.l1_store));
         Arc::new(RegionState {
             name: spec.name,
             role: spec.role,
             id,
             settings,
-            local: Local::new(shelf, &settings),
+            local: Local::new(l1, &settings),
             counters: RegionCounters::default(),
             l1_hits: ThreadCounter::default(),
             forecast: Forecast::default(),
@@ -272,11 +272,11 @@ impl RegionState {
     }
 
     pub fn stats(&self) -> RegionStats {
-        let shelf = self.local.shelf.as_ref();
+        let l1 = self.local.shelf.as_ref();
         RegionStats {
             l1_hits: self.l1_hits.get(),
-            l1_evictions: shelf.map_or(0, Shelf::tidy),
-            l1_size: shelf.map_or(0, Shelf::len) as u64,
+            l1_evictions: l1.map_or(0, Shelf::tidy),
+            l1_size: l1.map_or(0, Shelf::len) as u64,
             load_time: Duration::from_nanos(self.load_nanos.get()),
             ..self.counters.snapshot()
         }

@@ -31,7 +31,7 @@ pub(super) async fn run(node: &Arc<Node>, link: &Link, server: &Arc<Server>) {
                 ear.note_gap();
                 node.counters.resyncs.add((!first).into());
                 server.health.send_modify(|health| {
-                    (health.subscription, health.deafness) = (Some(ear.id), None)
+                    (health.subscription, health.deafness) = (Some(ear.id), None);
                 });
                 tokio::select! {
                     biased;

@@ -207,3 +207,27 @@ async fn values_are_let_go_of_however_they_end() {
         until("the value's end", || Arc::strong_count(&value) == 1).await;
     }
 }
+
+#[test]
+fn a_value_that_panics_as_it_is_evicted_does_not_lift_the_bound() {
+    #[derive(Clone)]
+    struct Touchy(Arc<AtomicI64>);
+
+    impl Drop for Touchy {
+        fn drop(&mut self) {
+            assert_ne!(self.0.swap(0, SeqCst), 1, "as the test wishes");
+        }
+    }
+
+    static VALUES: Region<i64, Touchy> = Region::local_only("touchy").l1_capacity(4);
+    let (cache, fuse) =
+        (block_on(Cache::builder("test").build()).unwrap(), Arc::<AtomicI64>::default());
+    for ids in [0..10, 10..100] {
+        for id in ids {
+            block_on(cache.scope(VALUES.get_or_load(id, async || Touchy(Arc::clone(&fuse)))));
+        }
+        fuse.store(1, SeqCst);
+        assert_eq!(cache.stats().region("touchy").l1_size, 4);
+        fuse.store(0, SeqCst);
+    }
+}

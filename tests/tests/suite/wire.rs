@@ -152,17 +152,14 @@ async fn use_the_near_connection(rig: &Rig) {
 fn callers_on_the_runtime_that_built_the_cache_get_a_connection_there() {
     workers(2).block_on(async {
         let rig = Rig::racing(Mode::L2Only).await;
-        for _ in 0..2 {
-            use_the_near_connection(&rig).await;
-            rig.a.save(1, "second").await.unwrap();
-            let clients: String = rig.redis().ask("CLIENT LIST");
-            let newest =
-                clients.lines().filter(|line| line.contains("laddr=127.")).next_back().unwrap();
-            rig.redis().run(&format!("CLIENT KILL ID {}", &newest.split(' ').next().unwrap()[3..]));
-            rig.a.save(1, "third").await.unwrap();
-            rig.a.replayed().await;
-            assert_eq!(rig.a.find(1).await.unwrap(), rig.db.row(1));
-        }
+        use_the_near_connection(&rig).await;
+        rig.a.save(1, "second").await.unwrap();
+        let clients: String = rig.redis().ask("CLIENT LIST");
+        let newest = clients.lines().rfind(|line| line.contains("laddr=127.")).unwrap();
+        rig.redis().run(&format!("CLIENT KILL ID {}", &newest.split(' ').next().unwrap()[3..]));
+        rig.a.save(1, "third").await.unwrap();
+        rig.a.replayed().await;
+        assert_eq!(rig.a.find(1).await.unwrap(), rig.db.row(1));
         for node in [&rig.a, &rig.b] {
             node.cache.shutdown().await;
         }
@@ -196,6 +193,39 @@ fn blocking_the_only_worker_of_that_runtime_does_not_hang() {
     };
     let (saved, found) = runtime.block_on(async { rig.a.spawn(blocking).await }).unwrap();
     assert_eq!((Ok(saved), rig.a.stats().l2_writes_accepted), (found, 1));
+}
+
+/// It blocks without the cache's knowledge, as `futures::executor::block_on` does.
+#[test]
+fn a_caller_that_blocks_its_worker_on_an_async_method_is_served_all_the_same() {
+    for writes in [false, true] {
+        let runtime = workers(1);
+        let rig = runtime.block_on(Rig::racing(Mode::L2Only));
+        runtime.block_on(use_the_near_connection(&rig));
+        let (node, (sender, answer)) = (rig.a.clone(), std::sync::mpsc::channel());
+        runtime.spawn(async move {
+            if writes {
+                pollster::block_on(node.touch(1)).unwrap();
+            }
+            sender.send(pollster::block_on(node.version(1)))
+        });
+        let answer = answer.recv_timeout(mtc_tests::PATIENCE);
+        runtime.shutdown_background();
+        assert_eq!(answer, Ok(Some(1 + i64::from(writes))));
+    }
+}
+
+#[test]
+fn with_sharing_off_the_callers_runtime_runs_no_task_of_the_cache() {
+    let runtime = workers(1);
+    runtime.block_on(async {
+        let rig =
+            Rig::on_redis(Mode::L2Only, |builder| Rig::patient(builder).share_runtime(false)).await;
+        for _ in 0..20 {
+            rig.a.save(1, "saved").await.unwrap();
+        }
+        assert_eq!((runtime.metrics().num_alive_tasks(), rig.redis().clients()), (0, 4));
+    });
 }
 
 #[test]

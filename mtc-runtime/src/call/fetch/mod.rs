@@ -310,23 +310,22 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     }
 
     /// A flight may have ended between this call's look at L1 and its boarding.
+    ///
+    /// The entry may be one that a write is just removing, which has not revoked this call's newer
+    /// ticket. So it is not for those who join later, and they look for themselves.
     fn take_what_came_meanwhile(&mut self) {
+        let Some(l1) = &self.state.local.shelf else { return };
         let trust = self.node.trust();
-        for place in self.places(|stage| matches!(stage, Stage::Open)) {
-            let (Some(shelf), wanted) = (&self.state.local.shelf, &self.wanted[place]) else {
-                return;
-            };
+        for wanted in self.wanted.iter_mut().filter(|wanted| matches!(wanted.stage, Stage::Open)) {
             let copy = |facts: &Facts, row: &Row<K, V>| {
-                let usable = row.key == wanted.key
-                    && is_usable(&self.node, &self.state, trust, facts, &self.options);
-                Some(facts.with(
-                    Arc::new(Some(row).filter(|_| usable)?.clone()),
-                    &wanted.flight.as_ref()?.claim,
-                ))
+                (row.key == wanted.key
+                    && is_usable(&self.node, &self.state, trust, facts, &self.options))
+                .then(|| row.clone())
             };
-            if let Some(held) = shelf.peek(wanted.slot, copy) {
+            if let Some(row) = l1.peek(wanted.slot, copy) {
                 self.state.counters.coalesced.bump();
-                self.share(place, held);
+                wanted.stage = Stage::Answered(Arc::new(row));
+                self.node.end_flights(wanted.flight.as_slice(), &Outcome::Abandoned);
             }
         }
     }

@@ -2,9 +2,9 @@
 //!
 //! By default that is a thread of its own. Callers only ever wait on channels, so they need no
 //! runtime, may each have their own, and cannot stall the cache by blocking theirs.
-//!
-//! Waking that thread and being woken by it costs about as much as Redis does. So the round trips of
-//! async callers on the multi-threaded runtime that built the cache run on that runtime.
+//! Some round trips run [`near`] their callers instead.
+
+mod near;
 
 use futures_util::future::{Either, select};
 use std::{
@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 use tokio::{
-    runtime::{Builder, Handle, Id, RuntimeFlavor},
+    runtime::{Builder, Handle, RuntimeFlavor},
     task::JoinHandle,
 };
 use tokio_util::{
@@ -23,6 +23,7 @@ use tokio_util::{
     task::{AbortOnDropHandle, TaskTracker},
 };
 
+use self::near::Near;
 use crate::clock::Clock;
 
 /// Waits for one of this crate's futures in code that is not async.
@@ -56,8 +57,7 @@ pub(crate) enum Place {
 
 pub(crate) struct Executor {
     runtime: Handle,
-    /// The runtime that built the cache, once it has shown that it has timers. Its clock cannot be paused.
-    near: Arc<OnceLock<Id>>,
+    near: Arc<Near>,
     pub clock: Clock,
     /// The thread of a borrowed runtime that has just one.
     only_thread: Arc<OnceLock<ThreadId>>,
@@ -73,7 +73,7 @@ impl Executor {
     pub fn start(runtime: Option<Handle>) -> io::Result<(Self, DropGuard)> {
         let (done, gone) = (CancellationToken::new(), CancellationToken::new());
         let (until_done, leaving) = (done.clone().cancelled_owned(), gone.clone().drop_guard());
-        let (only_thread, near) = (Arc::<OnceLock<_>>::default(), Arc::<OnceLock<_>>::default());
+        let only_thread = Arc::<OnceLock<_>>::default();
         let (runtime, clock) = if let Some(runtime) = runtime {
             let (single, noted) = (
                 runtime.runtime_flavor() == RuntimeFlavor::CurrentThread,
@@ -96,19 +96,13 @@ impl Executor {
                 own.shutdown_background();
                 drop(leaving);
             })?;
-            if let Ok(builder) = Handle::try_current()
-                && builder.runtime_flavor() == RuntimeFlavor::MultiThread
-            {
-                let (near, id) = (Arc::clone(&near), builder.id());
-                builder.spawn(async move {
-                    drop(tokio::time::sleep(Duration::ZERO));
-                    near.get_or_init(|| id);
-                });
-            }
             (runtime, Clock::system())
         };
         let (tasks, closing) = (TaskTracker::new(), CancellationToken::new());
-        Ok((Self { runtime, near, clock, only_thread, tasks, closing, gone }, done.drop_guard()))
+        Ok((
+            Self { runtime, near: Arc::default(), clock, only_thread, tasks, closing, gone },
+            done.drop_guard(),
+        ))
     }
 
     /// Runs the one task that outlives [`close`](Self::close).
@@ -124,20 +118,44 @@ impl Executor {
         self.tasks.spawn_on(self.closing.clone().run_until_cancelled_owned(task), &self.runtime)
     }
 
+    /// From now on, async callers on the current runtime may run their round trips there.
+    pub fn share_current_runtime(&self) {
+        if self.near.adopt_current_runtime() {
+            self.spawn(Arc::clone(&self.near).watch());
+        }
+    }
+
     /// Where to run what this caller is going to wait for. `None` if it cannot wait.
     pub fn place_for_caller(&self) -> Option<Place> {
-        let is_near = |near: &Id| Handle::try_current().is_ok_and(|current| current.id() == *near);
-        if self.near.get().is_some_and(is_near) && BLOCKING.try_with(|()| ()).is_err() {
+        if self.near.is_current() && BLOCKING.try_with(|()| ()).is_err() {
             return Some(Place::Near);
         }
         self.can_be_awaited().then_some(Place::Home)
     }
 
+    /// A round trip that fails on the callers' runtime may have failed for that being too busy.
+    pub fn note_failure(&self) {
+        if self.near.is_current() {
+            self.near.pause();
+        }
+    }
+
     /// Starts a task that ends by itself within a timeout. It is dropped if its runtime ends first.
-    pub fn spawn_at(&self, place: Place, task: impl Future<Output = ()> + Send + 'static) {
+    /// With `after_others`, the tasks that are ready to run go first.
+    pub fn spawn_at(
+        &self,
+        place: Place,
+        after_others: bool,
+        task: impl Future<Output = ()> + Send + 'static,
+    ) {
         match place {
-            Place::Home => drop(self.spawn(task)),
-            Place::Near => drop(tokio::spawn(task)),
+            Place::Near => self.near.spawn(Box::pin(task), after_others),
+            Place::Home => drop(self.spawn(async move {
+                if after_others {
+                    tokio::task::yield_now().await;
+                }
+                task.await;
+            })),
         }
     }
 
