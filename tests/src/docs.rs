@@ -18,5 +18,6 @@ pages! {
     guide: "docs/guide.md",
     outbox: "docs/outbox.md",
     topologies: "docs/topologies.md",
+    performance: "docs/performance.md",
     testing: "docs/testing.md",
 }

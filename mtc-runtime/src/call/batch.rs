@@ -6,10 +6,7 @@ use std::{
     ops::ControlFlow::{self, Break, Continue},
 };
 
-use super::{
-    Options,
-    fetch::{self, Fetch},
-};
+use super::{Options, fetch::Fetch, hit};
 use crate::{AsKey, Cache, Region, ReturnsMany, block_on, context, node::Pulse};
 
 /// A batch, from its first key to its rows.
@@ -55,7 +52,7 @@ where
 {
     let fetch = context::with_node(cache.map(|cache| &*cache.0), |node| {
         let bound = node.regions.bound(&region.spec);
-        (!fetch::bypasses(bound, &options)).then(|| Fetch::new(node, &bound.state, region))
+        (!hit::bypasses(bound, &options)).then(|| Fetch::new(node, &bound.state, region))
     });
     let (keys, places, asked, strays) = Default::default();
     let (from_rows, into_rows) = (R::from_rows, R::into_rows);
@@ -73,13 +70,8 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync, R> Batch<K, V, 
         let mut asked = Asked { key, position, fetched: None, known: false, value: None };
         if let Some(fetch) = &mut self.fetch {
             let take = |value: Option<&V>| asked.value = value.cloned();
-            asked.known = fetch::from_l1::<K, V, _>(
-                &fetch.node,
-                &fetch.state,
-                &asked.key,
-                &self.options,
-                take,
-            );
+            asked.known =
+                hit::from_l1::<K, V, _>(&fetch.node, &fetch.state, &asked.key, &self.options, take);
             if !asked.known && fetch.want(asked.key.clone()) {
                 asked.fetched = Some(fetch.len() - 1);
             }

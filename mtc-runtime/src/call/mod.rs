@@ -5,6 +5,7 @@
 
 mod batch;
 mod fetch;
+mod hit;
 pub mod not_found;
 mod options;
 mod outgoing;

@@ -5,10 +5,7 @@ use std::{
     ops::ControlFlow::{self, Break, Continue},
 };
 
-use super::{
-    Options,
-    fetch::{self, Fetch},
-};
+use super::{Options, fetch::Fetch, hit};
 use crate::{AsKey, Cache, Region, Returns, block_on, context, node::Pulse};
 
 /// Answers from L1, or else gives the rest of the read.
@@ -25,20 +22,19 @@ where
     R: Returns<V>,
 {
     // A hit's value is written where it is returned from, and not handed back through each closure.
-    let (mut hit, mut fetch) = (None, None);
+    let (mut answer, mut fetch) = (None, None);
     context::with_node(cache.map(|cache| &*cache.0), |node| {
         let bound = node.regions.bound(&region.spec);
-        let take = |value: Option<&V>| hit = R::from_answer(value.cloned());
-        if !fetch::bypasses(bound, &options)
-            && !fetch::from_l1(node, &bound.state, key, &options, take)
+        let take = |value: Option<&V>| answer = R::from_answer(value.cloned());
+        if !hit::bypasses(bound, &options) && !hit::from_l1(node, &bound.state, key, &options, take)
         {
             fetch = Some(Fetch::new(node, &bound.state, region))
                 .and_then(|mut fetch| fetch.want(key.to_key()).then_some(fetch));
         }
     });
     let shape = Shape { from_answer: R::from_answer, into_answer: R::into_answer };
-    match hit {
-        Some(hit) => Break(hit),
+    match answer {
+        Some(answer) => Break(answer),
         None => Continue(Read { fetch, options, shape }),
     }
 }

@@ -2,16 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 use tokio::sync::oneshot;
-use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::{Link, Node, RegionState, Server, pending::Hold, regions::Generation};
+use super::{Intent, Link, Node, RegionState, Server, pending::Hold, regions::Generation};
 use crate::{
     clock::Moment,
     executor::Place,
     l1::Held,
     l2::Command,
     outbox,
-    protocol::{Change, Id, Op, Partitions, Target, Token},
+    protocol::{Change, Id, Op, Target, Token},
 };
 
 /// A generation that has not been confirmed for this long is asked for along with a write.
@@ -19,42 +18,6 @@ const GENERATION_CHECK: Duration = Duration::from_secs(1);
 
 /// Completes when a delivery has ended, in any way.
 type Ended = oneshot::Receiver<()>;
-
-/// A committed write, as the cache is to hear of it.
-pub(crate) struct Intent {
-    pub region: Arc<RegionState>,
-    pub target: Target,
-    pub change: Change,
-    /// What this node's L1 is to hold if the write wins, and in which slot.
-    pub own: Option<(u64, Held)>,
-    /// Keeps shutdown waiting.
-    pub open: TaskTrackerToken,
-}
-
-impl Intent {
-    pub fn invalidation(region: Arc<RegionState>, target: Target, open: TaskTrackerToken) -> Self {
-        Self { region, target, change: Change::Invalidate { floor: None }, own: None, open }
-    }
-
-    /// Itself, or if it is for a whole region or kind of tag, one for each partition.
-    fn split(self, partitions: Partitions) -> Vec<Self> {
-        if self.target != self.target.whole() {
-            return vec![self];
-        }
-        let part = |part| Self::invalidation(Arc::clone(&self.region), part, self.open.clone());
-        partitions.split(self.target).map(part).collect()
-    }
-
-    /// Drops the answer, and keeps its version as a floor.
-    fn only_fence(&mut self) {
-        (self.change, self.own) = (Change::Invalidate { floor: self.change.floor() }, None);
-    }
-
-    /// Drops the answer, and with it the version, which may have been rolled back.
-    pub fn only_invalidate(&mut self) {
-        (self.change, self.own) = (Change::Invalidate { floor: None }, None);
-    }
-}
 
 /// Writes that a task on the caller's runtime is to deliver. Should that runtime end first, the
 /// cache's own takes them over.

@@ -1,17 +1,18 @@
 //! Transaction scopes: reads in one bypass the cache, and writes wait for its end.
 
+mod durable;
+
 use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use std::{sync::Arc, time::Duration};
 
+use self::durable::Recorded;
 use super::{
     body, body_blocking,
     outgoing::{self, Outgoing},
 };
 use crate::{
     block_on,
-    node::Node,
-    outbox::{self, Outbox},
     protocol::{Change, Target},
 };
 
@@ -110,12 +111,6 @@ struct Held {
     recorded: Vec<Recorded>,
 }
 
-struct Recorded {
-    node: Arc<Node>,
-    outbox: Box<dyn Outbox>,
-    rows: Vec<u64>,
-}
-
 /// Ends a scope that panics or is dropped.
 struct Open(Arc<Scope>);
 
@@ -156,16 +151,7 @@ impl Scope {
     async fn conclude(&self, succeeded: bool) {
         let Held { writes, recorded, .. } = self.close(succeeded);
         outgoing::send(writes, Duration::ZERO).await;
-        // The rows are spare once L2 has had the writes. If that is unsure, a replay removes them.
-        for Recorded { node, outbox, rows } in
-            recorded.into_iter().filter(|rows| rows.node.pending.len() == 0)
-        {
-            let open = node.writes.token();
-            node.executor.spawn(async move {
-                let _ = outbox::bounded(outbox::deadline(), outbox.acknowledge(&rows)).await;
-                drop(open);
-            });
-        }
+        recorded.into_iter().for_each(Recorded::remove_if_spare);
     }
 
     /// Gives what to send now. An inner scope has nothing, as its commit is only a savepoint's.
@@ -180,38 +166,6 @@ impl Scope {
         // After a rollback, the rows' numbers may be given to other rows.
         held.recorded.retain(|_| committed);
         Held { writes: resolve(held.writes, committed), ..held }
-    }
-}
-
-/// What a durable outbox needs of a scope.
-#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-impl Scope {
-    /// What to replay for the writes that are held for `application`, should this process die.
-    pub fn to_record(&self, application: &str) -> Vec<(Target, Option<i64>)> {
-        /// Each row is a statement in the user's transaction.
-        const MOST_ROWS: usize = 100;
-        let held = self.held.lock();
-        let writes =
-            held.iter().flat_map(|held| &held.writes).filter(|write| write.node.app == application);
-        let mut rows = std::collections::BTreeMap::new();
-        for Outgoing { intent, .. } in writes {
-            rows.insert(intent.target, intent.change.floor());
-        }
-        if rows.len() > MOST_ROWS {
-            rows = rows.into_keys().map(|target| (target.whole(), None)).collect();
-        }
-        rows.into_iter().collect()
-    }
-
-    /// Notes the rows, so that they are removed once the writes have reached L2.
-    pub fn recorded(&self, application: &str, outbox: Box<dyn Outbox>, rows: Vec<u64>) {
-        let Some(held) = &mut *self.held.lock() else { return };
-        let mut nodes =
-            held.writes.iter().map(|write| &write.node).filter(|node| node.app == application);
-        if let Some(node) = nodes.next().filter(|first| nodes.all(|node| Arc::ptr_eq(node, first)))
-        {
-            held.recorded.push(Recorded { node: Arc::clone(node), outbox, rows });
-        }
     }
 }
 
