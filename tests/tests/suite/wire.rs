@@ -60,6 +60,15 @@ async fn a_hit_runs_no_script_and_a_miss_asks_for_its_lease_once() {
 }
 
 #[tokio::test]
+async fn the_script_is_there_before_the_first_call() {
+    let rig = Rig::racing(Mode::Both).await;
+    assert_eq!(rig.redis().info("number_of_cached_scripts"), "2", "with the heartbeat's");
+    rig.redis().run("SCRIPT FLUSH");
+    rig.a.touch(1).await.unwrap();
+    assert_eq!(rig.a.stats().l2_writes_accepted, 1);
+}
+
+#[tokio::test]
 async fn a_lease_from_set_keeps_others_waiting_and_is_revoked_by_a_write() {
     let rig = warm(Mode::Both).await;
     let loaded = rig.db.hold(Point::Loaded);

@@ -62,7 +62,9 @@ impl L2Store for RedisStore {
     async fn connect(&self) -> Result<(), L2Error> {
         let connecting = async {
             let link = connection::open(&self.client, AsyncConnectionConfig::new()).await?;
-            Connection::identify(self.client.clone(), link, self.cluster.is_some()).await
+            let connection =
+                Connection::identify(self.client.clone(), link, self.cluster.is_some()).await?;
+            script::load(&connection).await.map(|()| connection)
         };
         let connection = connecting.await.map_err(|error| classify(&error))?;
         if let Some(earlier) =

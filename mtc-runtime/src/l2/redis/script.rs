@@ -26,6 +26,12 @@ pub(super) async fn run(connection: &Connection, commands: &[&Command]) -> Redis
     values.into_iter().map(reply).collect()
 }
 
+/// Done on connecting. Nodes that all meet a new primary at once would otherwise load it in the middle
+/// of each other's round trips, and so fail them.
+pub(super) async fn load(connection: &Connection) -> RedisResult<()> {
+    send(connection, &[], true).await.map(drop)
+}
+
 pub(super) fn is_unknown_script(value: &Value) -> bool {
     matches!(value, Value::ServerError(error) if error.code() == "NOSCRIPT")
 }
