@@ -2,7 +2,7 @@
 
 use mtc_runtime::{
     Builder, Cache, Region, block_on, cache_evict, cache_update, cached_read,
-    l1::{MokaStore, QuickCacheStore},
+    l1::{L1Room, L1Store, MokaStore, QuickCacheStore},
     l2::MemoryStore,
 };
 use mtc_tests::until;
@@ -11,7 +11,7 @@ use std::{
     hash::{Hash, Hasher},
     sync::{
         Arc,
-        atomic::{AtomicI64, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicI64, Ordering::SeqCst},
     },
     time::Duration,
 };
@@ -148,26 +148,38 @@ async fn the_widest_bounds_work() {
 }
 
 #[tokio::test]
-async fn keys_that_are_read_often_outlast_a_scan() {
-    static NUMBERS: Region<i64, i64> = Region::new("number").l1_capacity(200);
-    let cache = Cache::builder("test").build().await.unwrap();
-    let read = async |ids: std::ops::Range<i64>| {
-        let before = cache.stats().region("number").l1_hits;
-        for id in ids {
+async fn the_store_hears_of_every_miss_and_of_every_hit_only_while_it_evicts() {
+    /// Evicts slots as they come, once it has one.
+    struct Listening(L1Room, AtomicBool, Arc<AtomicI64>);
+
+    impl L1Store for Listening {
+        fn insert(&self, slot: u64, _: u32) {
+            if self.1.swap(true, SeqCst) {
+                self.0.evict(slot);
+            }
+        }
+
+        fn touch(&self, _: u64) {
+            self.2.fetch_add(1, SeqCst);
+        }
+
+        fn remove(&self, _: u64) {}
+    }
+
+    static NUMBERS: Region<i64, i64> = Region::new("number");
+    let heard = Arc::<AtomicI64>::default();
+    let counting = Arc::clone(&heard);
+    let store = move |room| Listening(room, false.into(), Arc::clone(&counting));
+    let cache = Cache::builder("test").l1_store(store).build().await.unwrap();
+    let reported = async |id, reads| {
+        for _ in 0..reads {
             cache.scope(NUMBERS.get_or_load(id, async || id)).await;
         }
-        cache.stats().region("number").l1_hits - before
+        heard.swap(0, SeqCst)
     };
-    read(0..100).await;
-    // From the first eviction on, the store hears of their hits.
-    read(1_000..1_200).await;
-    for _ in 0..10 {
-        read(0..100).await;
-    }
-    for _ in 0..2 {
-        read(2_000..2_400).await;
-    }
-    assert!(read(0..100).await >= 90);
+    assert!((10..100).contains(&reported(1, 10_000).await));
+    assert_eq!((reported(2, 10).await, reported(1, 640).await), (10, 640));
+    assert!((10..110).contains(&reported(1, 10_000).await));
 }
 
 #[tokio::test]

@@ -133,6 +133,13 @@ async fn a_frozen_shard_opens_no_breaker_but_its_own() {
     let a = site.node_from(builder).await;
     site.loads(&a).await;
     let lost = cluster.servers[0].entry_keys().len();
+    // A breaker that opens has its connection replaced.
+    let connection = || {
+        let clients: String = cluster.servers[1].ask("CLIENT LIST TYPE normal");
+        let is_ours = |line: &&str| !line.contains("cmd=cl") && line.contains("laddr=127.");
+        clients.lines().find(is_ours).map(|line| line.split(' ').next().unwrap().to_owned())
+    };
+    let before = connection();
     cluster.servers[0].freeze();
     // The batch has no time left to store the rows that it finds missing on the other shards.
     assert_eq!(find_many(&a, &Vec::from_iter(0..400)).await.unwrap().len(), 300);
@@ -140,6 +147,7 @@ async fn a_frozen_shard_opens_no_breaker_but_its_own() {
     assert_eq!(site.loads(&a).await, lost);
     cluster.servers[0].thaw();
     a.replayed().await;
+    assert_eq!(connection(), Some(before.unwrap()));
     assert_eq!(site.loads(&a).await, 0);
 }
 
