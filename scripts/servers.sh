@@ -31,3 +31,6 @@ PATH="$PATH:/usr/sbin"
 if ! command -v mariadbd >/dev/null; then
   install MariaDB mariadb-server mariadb
 fi
+if ! command -v promtool >/dev/null; then
+  install promtool prometheus prometheus
+fi

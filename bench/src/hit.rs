@@ -139,7 +139,7 @@ pub fn run() {
     two_threads(&skewed);
     let stats = cache.stats();
     assert!(
-        stats.l2_up && stats.regions.values().all(|region| region.l1_misses < region.l1_hits / 100)
+        cache.health().l2_up && stats.regions.values().all(|region| region.l1_misses < region.l1_hits / 100)
     );
     block_on(cache.shutdown());
 }

@@ -39,7 +39,7 @@ async fn main() -> Result<()> {
             Some(url) => builder.redis(url).build().await?,
             None => builder.l2_store(shared.clone()).build().await?,
         };
-        ensure!(cache.stats().l2_up, "no Redis answers at REDIS_URL");
+        ensure!(cache.health().l2_up, "no Redis answers at REDIS_URL");
         Ok(Node { name, products: Products { db: db.clone(), cache } })
     };
     let (a, b) = (node("A").await?, node("B").await?);

@@ -35,8 +35,8 @@ impl Kind {
 
     fn options(self) -> impl Iterator<Item = &'static str> {
         let own = match self {
-            Self::Read => "key skip tags not_found ttl version",
-            Self::Batch => "keys key row_key skip tags ttl version",
+            Self::Read => "key skip tags not_found ttl version min_version background",
+            Self::Batch => "keys key row_key skip tags ttl version min_version",
             Self::Update => "key value version ttl new_row",
             Self::Evict => "key keys all tag version new_row",
         };
@@ -62,6 +62,7 @@ pub struct Options {
     pub not_found: Option<Expr>,
     pub value: Option<Expr>,
     pub version: Option<Expr>,
+    pub min_version: Option<Expr>,
     pub ttl: Option<Expr>,
     pub when: Option<Expr>,
     pub cache: Option<Expr>,
@@ -69,6 +70,7 @@ pub struct Options {
     pub transactional: Vec<Ident>,
     pub autocommit: Vec<Ident>,
     pub all: Option<Ident>,
+    pub background: Option<Ident>,
     pub new_row: Option<Ident>,
     tag: Option<Expr>,
 }
@@ -126,9 +128,21 @@ impl Args {
 
     pub fn expressions_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
         let Options {
-            key, keys, row_key, tags, not_found, value, version, ttl, when, cache, ..
+            key,
+            keys,
+            row_key,
+            tags,
+            not_found,
+            value,
+            version,
+            min_version,
+            ttl,
+            when,
+            cache,
+            ..
         } = &mut self.options;
-        let given = [key, keys, row_key, tags, not_found, value, version, ttl, when, cache];
+        let given =
+            [key, keys, row_key, tags, not_found, value, version, min_version, ttl, when, cache];
         given.into_iter().flatten().chain([&mut self.region])
     }
 }
@@ -140,6 +154,7 @@ impl Options {
             "transactional" => self.transactional = names(&name, input)?,
             "autocommit" => self.autocommit = names(&name, input)?,
             "all" => self.all = Some(flag(name, input)?),
+            "background" => self.background = Some(flag(name, input)?),
             "new_row" => self.new_row = Some(flag(name, input)?),
             other => {
                 let place = match other {
@@ -151,6 +166,7 @@ impl Options {
                     "not_found" => &mut self.not_found,
                     "value" => &mut self.value,
                     "version" => &mut self.version,
+                    "min_version" => &mut self.min_version,
                     "ttl" => &mut self.ttl,
                     "when" => &mut self.when,
                     _ => &mut self.cache,

@@ -24,6 +24,8 @@ use proc_macro::TokenStream;
 /// | `when = ..` | If false, the call bypasses the cache. |
 /// | `ttl = ..` | A `Duration`, in place of the region's. |
 /// | `version = ..` | A signed integer, in place of the region's. |
+/// | `min_version = ..` | A signed integer, or an `Option` of one. An entry that is older is loaded again. |
+/// | `background` | Refreshes and audits run in a task of their own, so no caller waits for them. The body has to be `Send + 'static`. |
 /// | `cache = ..` | A `Cache`, in place of the scope's or the installed one. |
 /// | `transactional(..)`, `autocommit(..)` | Says of each connection, executor or transaction among the arguments whether it may be in a transaction outside a `transaction` scope, or never is. |
 ///
@@ -46,7 +48,7 @@ pub fn cached_read(args: TokenStream, item: TokenStream) -> TokenStream {
 /// | `key = \|id\| ..` | Each id's key, if that is more than the id. |
 /// | `row_key = ..` | Required for a `Vec`. Each row's key, from `ret`. |
 ///
-/// It also takes the options of `cached_read` other than `not_found`, with `ret` for each row.
+/// It also takes the options of `cached_read` other than `not_found` and `background`, with `ret` for each row.
 #[proc_macro_attribute]
 pub fn cached_batch(args: TokenStream, item: TokenStream) -> TokenStream {
     expand::attribute(Kind::Batch, args.into(), item.into()).into()

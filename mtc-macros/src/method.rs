@@ -104,10 +104,10 @@ impl Method {
         self.arguments.iter().find(|argument| argument.is(name))
     }
 
-    /// The argument that a batch's `keys` is the name of.
-    pub fn batch_argument(&self, keys: &Expr) -> Option<&Argument> {
-        let Expr::Path(keys) = keys else { return None };
-        self.argument(keys.path.get_ident()?)
+    /// The argument that an expression is just the name of.
+    pub fn named_argument(&self, expression: &Expr) -> Option<&Argument> {
+        let Expr::Path(name) = expression else { return None };
+        self.argument(name.path.get_ident()?)
     }
 
     /// Whether `expression` uses an argument of some kind, or `self` under either of its names.

@@ -33,6 +33,8 @@ pub struct Builder {
     regions: Vec<&'static RegionSpec>,
     runtime: Option<tokio::runtime::Handle>,
     share_runtime: bool,
+    #[cfg(feature = "config")]
+    pub(crate) configured: crate::config::Deferred,
 }
 
 enum Redis {
@@ -69,6 +71,8 @@ impl Builder {
             regions: Vec::new(),
             runtime: None,
             share_runtime: true,
+            #[cfg(feature = "config")]
+            configured: crate::config::Deferred::default(),
         }
     }
 
@@ -114,6 +118,29 @@ impl Builder {
         max_value_size(bytes: usize) => settings.regions.max_value_size = bytes;
         /// How long a read waits for another's load before it loads too. Default: 10 s.
         load_wait(wait: Duration) => settings.regions.load_wait = wait;
+        /// If off, reads go to the database and writes only invalidate. Default: on.
+        enabled(on: bool) => settings.regions.enabled = on;
+
+        /// Reloads a value that is read within this long of its end, and in the second half of its
+        /// life, once across all nodes. Other callers get the cached value meanwhile. Default: off.
+        refresh_ahead(window: Duration) => settings.regions.refresh_ahead = window;
+        /// Answers with a value that expired up to this long ago if its load fails, unless it is known
+        /// to be replaced. [`detect_stale`](crate::detect_stale) tells the caller. Default: off.
+        stale_if_error(window: Duration) => settings.regions.stale_if_error = window;
+        /// How long a read may take that has another answer to fall back on: a stale one, or the one
+        /// that it refreshes or audits. Its load is then dropped. Default: off.
+        load_deadline(deadline: Duration) => settings.regions.load_deadline = deadline;
+        /// How many loads of each region may run at once on this node. If none can start for
+        /// [`load_wait`](Self::load_wait), one more does. Default: no limit.
+        max_loads(loads: u32) => settings.regions.max_loads = Some(loads);
+        /// Keeps a value in L2 for at least half of its TTL after each read. Default: off.
+        sliding_ttl(on: bool) => settings.regions.sliding_ttl = on;
+        /// The fraction of hits that run the body as well, to find and repair wrong entries. Default: 0.
+        audit(fraction: f64) => settings.regions.audit = fraction;
+        /// Counts each L1 entry's hits, for [`Region::hot_keys`]. Default: off.
+        track_hot_keys(on: bool) => settings.regions.track_hot_keys = on;
+        /// Gives L1 hits a `tracing` span too, as all other reads have. Default: off.
+        trace_hits(on: bool) => settings.regions.trace_hits = on;
 
         /// How long after a write reached L2 another node may still serve what it replaced.
         /// Default: 1 s.
@@ -196,6 +223,12 @@ impl Builder {
         self
     }
 
+    #[cfg(feature = "config")]
+    pub(crate) fn region_defaults(mut self, overrides: &crate::settings::Overrides) -> Self {
+        self.settings.regions = overrides.over(&self.settings.regions);
+        self
+    }
+
     /// Makes the store that decides what stays in each region's L1. Default: [`MokaStore::new`].
     pub fn l1_store<S: L1Store>(
         mut self,
@@ -238,11 +271,18 @@ impl Builder {
             Some(Redis::Sentinel(..)) => "redis_sentinel",
             None => "l2_store",
         };
+        let configured = cfg_select! {
+            feature = "config" => {
+                self.configured.resolve(&self.regions.iter().map(|spec| spec.name).collect::<Vec<_>>())?
+            }
+            _ => crate::node::Configured::default(),
+        };
         let settings =
             self.check().map_err(|(name, problem)| BuildError::setting(name, problem))?;
         let link =
             self.link(&settings).map_err(|problem| BuildError::setting(l2_setting, problem))?;
-        let regions = Regions::new(&self.app, settings.regions, link.is_some(), self.l1_store);
+        let regions =
+            Regions::new(&self.app, settings.regions, configured, link.is_some(), self.l1_store);
         for spec in self.regions {
             regions
                 .bind(spec)

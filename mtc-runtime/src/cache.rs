@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use crate::{Builder, Stats, context, node::Node};
+use crate::{Builder, Health, Stats, context, node::Node};
 
 /// A running cache: one node of an application. Clones are the same cache.
 ///
@@ -45,6 +45,12 @@ impl Cache {
     #[must_use]
     pub fn stats(&self) -> Stats {
         self.0.node.stats()
+    }
+
+    /// How the cache is doing now. It asks no server.
+    #[must_use]
+    pub fn health(&self) -> Health {
+        self.0.node.health()
     }
 
     /// Stops the cache, and leaves no task, thread or connection behind.

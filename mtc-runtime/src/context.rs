@@ -1,10 +1,18 @@
 //! What a call learns from its surroundings: which cache to use, and whether it may use one.
 
 use arc_swap::ArcSwapOption;
+use futures_util::future::Either;
 use parking_lot::Mutex;
-use std::sync::{Arc, Once, OnceLock};
+use std::{
+    cell::Cell,
+    sync::{Arc, Once, OnceLock},
+};
 
-use crate::{BuildError, cache::Handle, node::Node};
+use crate::{
+    BuildError,
+    cache::Handle,
+    node::{Node, Verdicts},
+};
 
 static INSTALLED: ArcSwapOption<Handle> = ArcSwapOption::const_empty();
 /// The first cache that was installed, which in most processes is the only one. It is never let go
@@ -14,8 +22,38 @@ static FIRST: OnceLock<Arc<Handle>> = OnceLock::new();
 tokio::task_local! {
     /// Set by `Cache::scope`.
     pub(crate) static SCOPE: Arc<Handle>;
-    /// Set while a transaction runs, or the body of a cached read or write.
-    pub(crate) static BYPASS: ();
+    /// Not set for ordinary reads, so a hit has one test to make.
+    pub(crate) static MODE: Mode;
+    static STALE: Cell<bool>;
+}
+
+pub(crate) enum Mode {
+    /// In a transaction, or the body of a cached read or write.
+    Bypass,
+    /// In a reconciliation.
+    Audit(Arc<Mutex<Verdicts>>),
+}
+
+/// Runs `future`, and also tells whether a cached read in it answered with a value that had expired,
+/// under [`stale_if_error`](crate::Builder::stale_if_error). Tasks that it spawns are outside it.
+///
+/// ```
+/// # async fn price(id: i64) -> std::io::Result<u32> { Ok(3000) }
+/// # mtc_runtime::block_on(async {
+/// let (cents, stale) = mtc_runtime::detect_stale(price(7)).await;
+/// # assert!(!stale) });
+/// ```
+pub async fn detect_stale<F: Future>(future: F) -> (F::Output, bool) {
+    let (output, stale) =
+        STALE.scope(Cell::new(false), async { (future.await, STALE.with(Cell::get)) }).await;
+    if stale {
+        note_stale();
+    }
+    (output, stale)
+}
+
+pub(crate) fn note_stale() {
+    let _ = STALE.try_with(|stale| stale.set(true));
 }
 
 pub(crate) fn install(handle: &Arc<Handle>) -> Result<(), BuildError> {
@@ -35,6 +73,14 @@ pub(crate) fn uninstall(handle: &Arc<Handle>) {
 
 pub(crate) fn installed() -> Option<Arc<Handle>> {
     INSTALLED.load_full().filter(|handle| !handle.node.is_closed())
+}
+
+/// Takes the caller's scope, if it has one, along to another task.
+pub(crate) fn keep_scope<F: Future>(future: F) -> impl Future<Output = F::Output> {
+    match SCOPE.try_with(Arc::clone) {
+        Ok(handle) => Either::Left(SCOPE.scope(handle, future)),
+        Err(_) => Either::Right(future),
+    }
 }
 
 /// Runs `call` with the cache that was named, or else the scope's, or else the installed one.
@@ -71,7 +117,19 @@ fn warn_of_no_cache() {
 
 /// A transaction sees rows that nobody else may. And what a body returns ends up in L2 with a full
 /// TTL, so it must come from the database: a cached answer may be a moment behind, in either tier.
-#[inline]
 pub(crate) fn reads_bypass() -> bool {
-    BYPASS.try_with(|()| ()).is_ok()
+    MODE.try_with(|mode| matches!(mode, Mode::Bypass)).unwrap_or(false)
+}
+
+#[inline]
+pub(crate) fn is_ordinary() -> bool {
+    MODE.try_with(|_| ()).is_err()
+}
+
+pub(crate) fn reconciliation() -> Option<Arc<Mutex<Verdicts>>> {
+    let verdicts = |mode: &Mode| match mode {
+        Mode::Audit(verdicts) => Some(Arc::clone(verdicts)),
+        Mode::Bypass => None,
+    };
+    MODE.try_with(verdicts).ok()?
 }

@@ -37,6 +37,9 @@
 //! |---|---|
 //! | `tls` | `rediss://`, through rustls |
 //! | `postgres`, `mysql`, `sqlite` | A durable outbox, through sqlx |
+//! | `metrics` | Counters and histograms, through the `metrics` facade |
+//! | `config` | `Config`, for settings from a file or the environment |
+//! | `bloom` | `Region::keep_filter`, against reads of keys that have no row |
 //! | `json`, `bincode` | A codec |
 //! | `quick_cache` | Another L1 store |
 //! | `contract` | Tests for your own parts |
@@ -46,11 +49,14 @@ mod cache;
 mod call;
 mod clock;
 pub mod codec;
+#[cfg(feature = "config")]
+mod config;
 mod context;
 #[cfg(feature = "contract")]
 pub mod contract;
 mod error;
 mod executor;
+mod health;
 mod key;
 pub mod l1;
 pub mod l2;
@@ -62,16 +68,21 @@ mod settings;
 mod stats;
 mod tag;
 mod tasks;
+mod telemetry;
 mod value;
 
 pub use builder::Builder;
 pub use cache::Cache;
 pub use call::{committed, transaction, transaction_blocking};
+#[cfg(feature = "config")]
+pub use config::Config;
+pub use context::detect_stale;
 pub use error::BuildError;
 pub use executor::block_on;
+pub use health::Health;
 pub use key::{AsKey, Key};
 pub use mtc_macros::{cache_evict, cache_update, cached_batch, cached_read};
-pub use region::Region;
+pub use region::{EntryState, Inspection, Keys, Progress, Region, TierEntry};
 pub use stats::{RegionStats, Stats};
 pub use tag::{Label, Tag};
 pub use value::{Returns, ReturnsMany, Value};
@@ -81,7 +92,7 @@ pub use value::{Returns, ReturnsMany, Value};
 pub mod __private {
     pub use crate::call::{
         Options, Plan, Write, batch, body, body_blocking, finish, key_in, named, not_found, probe,
-        read, region, watched,
+        read, region,
     };
     pub use crate::{Cache, block_on, key::owned_key, tag::tag_region, value::Keyed};
     pub use std::{boxed::Box, mem::drop, ops::ControlFlow, option::Option, vec::Vec};

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use crate::clock::LONGEST;
+use crate::{clock::LONGEST, protocol::State};
 
 /// The setting's name, and what is wrong with it.
 pub(crate) type Impossible = (&'static str, String);
@@ -42,6 +42,15 @@ impl Default for Settings {
                 l2_only: false,
                 max_value_size: 1 << 20,
                 load_wait: Duration::from_secs(10),
+                enabled: true,
+                refresh_ahead: Duration::ZERO,
+                stale_if_error: Duration::ZERO,
+                load_deadline: Duration::ZERO,
+                max_loads: None,
+                sliding_ttl: false,
+                audit: 0.0,
+                track_hot_keys: false,
+                trace_hits: false,
             },
             max_staleness: Duration::from_secs(1),
             settle: Duration::from_secs(5),
@@ -80,7 +89,8 @@ impl Settings {
     }
 }
 
-/// Declares the settings that the builder gives defaults for and a region can override.
+/// Declares the settings that the builder gives defaults for and a region can override. Those that are
+/// off by default and take a span of time are off at zero.
 macro_rules! region_settings {
     ($($name:ident: $type:ty,)*) => {
         #[derive(Clone, Copy, Debug)]
@@ -95,6 +105,10 @@ macro_rules! region_settings {
 
         impl Overrides {
             pub const NONE: Self = Self { $($name: None,)* };
+
+            pub fn or(&self, other: &Self) -> Self {
+                Self { $($name: self.$name.or(other.$name),)* }
+            }
 
             pub fn over(&self, defaults: &RegionSettings) -> RegionSettings {
                 RegionSettings { $($name: self.$name.unwrap_or(defaults.$name),)* }
@@ -115,6 +129,15 @@ region_settings! {
     l2_only: bool,
     max_value_size: usize,
     load_wait: Duration,
+    enabled: bool,
+    refresh_ahead: Duration,
+    stale_if_error: Duration,
+    load_deadline: Duration,
+    max_loads: Option<u32>,
+    sliding_ttl: bool,
+    audit: f64,
+    track_hot_keys: bool,
+    trace_hits: bool,
 }
 
 impl RegionSettings {
@@ -124,6 +147,9 @@ impl RegionSettings {
         span("tombstone_ttl", &mut self.tombstone_ttl, 1)?;
         span("l1_ttl", &mut self.l1_ttl, 1)?;
         span("load_wait", &mut self.load_wait, 0)?;
+        span("refresh_ahead", &mut self.refresh_ahead, 0)?;
+        span("stale_if_error", &mut self.stale_if_error, 0)?;
+        span("load_deadline", &mut self.load_deadline, 0)?;
         if let Some(idle_ttl) = &mut self.l1_idle_ttl {
             span("l1_idle_ttl", idle_ttl, 1)?;
         }
@@ -138,7 +164,27 @@ impl RegionSettings {
         require("max_value_size", self.max_value_size > 0, "must be at least 1 byte")?;
         require("max_value_size", self.max_value_size <= 256 << 20, "must be at most 256 MiB")?;
         require("l2_only", has_l2 || !self.l2_only, "needs `redis` or `l2_store` on the builder")?;
+        require("max_loads", self.max_loads != Some(0), "must be at least 1")?;
+        let waits = self.max_loads.is_none() || !self.load_wait.is_zero();
+        require("max_loads", waits, "needs a `load_wait` above zero")?;
+        let sampled = (0.0..=1.0).contains(&self.audit);
+        require("audit", sampled, "must be a fraction from 0 to 1, such as 0.01 for 1%")?;
+        require(
+            "sliding_ttl",
+            !self.sliding_ttl || self.refresh_ahead.is_zero(),
+            "keeps a hot entry from expiring, so `refresh_ahead` would never reload it; choose one",
+        )?;
         Ok(self)
+    }
+
+    /// Whether a hit has more to do than to answer.
+    pub fn observes_hits(&self) -> bool {
+        self.audit > 0.0 || self.track_hot_keys || self.trace_hits
+    }
+
+    /// How long an answer is kept past its end, for `stale_if_error`.
+    pub fn grace(&self, state: State) -> Duration {
+        if state == State::Value { self.stale_if_error } else { Duration::ZERO }
     }
 }
 

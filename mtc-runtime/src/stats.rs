@@ -36,10 +36,13 @@ pub(crate) struct ThreadCounter(ThreadLocal<CacheLine>);
 struct CacheLine(AtomicU64);
 
 impl ThreadCounter {
+    /// Gives this thread's count.
     #[inline]
-    pub fn bump(&self) {
+    pub fn bump(&self) -> u64 {
         let own = &self.0.get_or_default().0;
-        own.store(own.load(Relaxed) + 1, Relaxed);
+        let count = own.load(Relaxed) + 1;
+        own.store(count, Relaxed);
+        count
     }
 
     pub fn get(&self) -> u64 {
@@ -51,15 +54,25 @@ impl ThreadCounter {
 macro_rules! snapshot {
     (
         $(#[$meta:meta])*
-        $Snapshot:ident of $Counters:ident { $($(#[$doc:meta])* $counter:ident,)* }
+        $Snapshot:ident of $Counters:ident { $($(#[doc = $doc:literal])* $counter:ident,)* }
         and { $($(#[$other_doc:meta])* $other:ident: $type:ty,)* }
     ) => {
         $(#[$meta])*
         #[derive(Clone, Debug, Default, PartialEq, Eq)]
         #[non_exhaustive]
         pub struct $Snapshot {
-            $($(#[$doc])* pub $counter: u64,)*
+            $($(#[doc = $doc])* pub $counter: u64,)*
             $($(#[$other_doc])* pub $other: $type,)*
+        }
+
+        #[cfg(feature = "metrics")]
+        impl $Snapshot {
+            /// Each counter's metric name and description, and the way to its value.
+            pub(crate) const COUNTERS: &[(&str, &str, fn(&Self) -> u64)] = &[$((
+                concat!("mtc_", stringify!($counter), "_total"),
+                concat!($($doc),*),
+                |snapshot| snapshot.$counter,
+            ),)*];
         }
 
         #[derive(Default)]
@@ -98,8 +111,6 @@ snapshot! {
         replay_failed,
     }
     and {
-        /// Whether there is an L2, and each of its primaries answered last time.
-        l2_up: bool,
         /// Each region that has been used, by name.
         regions: BTreeMap<&'static str, RegionStats>,
         /// Each tag that has been invalidated, by name. Only the counters of writes move.
@@ -144,9 +155,31 @@ snapshot! {
         loads_none,
         /// Loads that returned an error.
         loads_error,
+        /// Loads that were dropped, or no longer waited for, at `load_deadline`.
+        loads_overdue,
+        /// Loads that had to wait for `max_loads`.
+        loads_queued,
+        /// Loads that started beyond `max_loads`, because none had for `load_wait`.
+        loads_over_limit,
+        /// Loads of a value that had not expired yet, for `refresh_ahead`.
+        refreshes,
+        /// Expired values that were served, for `stale_if_error`.
+        stale_answers,
+        /// Reads that the existence filter answered.
+        filtered,
+        /// Times that the existence filter was built.
+        filter_builds,
+        /// Times that its keys gave an error.
+        filter_failures,
+        /// Audits that found the entry equal to the database's row.
+        audits_matched,
+        /// Audits that found it different, with no write to explain that.
+        audits_mismatched,
+        /// Audits that found it different while a write may have been on its way.
+        audits_inconclusive,
         /// Reads that shared another call's answer.
         coalesced,
-        /// Reads that skipped the cache: for `when`, in a transaction, or in another body.
+        /// Reads that skipped the cache: for `when` or `enabled`, in a transaction, or in another body.
         bypassed,
         /// Values that were too large for L2 or did not survive the codec.
         unstorable_values,
@@ -190,5 +223,13 @@ impl RegionStats {
     #[must_use]
     pub fn loads(&self) -> u64 {
         self.loads_value + self.loads_none + self.loads_error
+    }
+
+    /// The share of conclusive audits that found the entry right. `None` before the first.
+    #[must_use]
+    #[expect(clippy::cast_precision_loss, reason = "a share needs no more than 52 bits")]
+    pub fn consistency(&self) -> Option<f64> {
+        let audits = self.audits_matched + self.audits_mismatched;
+        (audits > 0).then(|| self.audits_matched as f64 / audits as f64)
     }
 }

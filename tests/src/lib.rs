@@ -50,6 +50,11 @@ pub async fn until(what: &str, condition: impl Fn() -> bool) {
     assert!(tokio::time::timeout(PATIENCE, waiting).await.is_ok(), "never happened: {what}");
 }
 
+/// Lets paused time pass.
+pub async fn pass(millis: u64) {
+    tokio::time::sleep(Duration::from_millis(millis)).await;
+}
+
 /// Runs `async fn $test(mode: Mode)` as one test for each of the modes.
 #[macro_export]
 macro_rules! in_modes {

@@ -1,7 +1,7 @@
 //! Two nodes of one application, on one database and one L2.
 
 use mtc_runtime::{
-    Builder, Cache, Region, RegionStats, cache_evict, cache_update, cached_read,
+    Builder, Cache, Region, RegionStats, cache_evict, cache_update, cached_batch, cached_read,
     l2::{MemoryStore, RedisStore},
 };
 use std::{
@@ -70,6 +70,11 @@ impl Node {
         self.find(id).await.unwrap().map(|user| user.version)
     }
 
+    #[cached_batch(USERS, keys = ids, row_key = ret.id, cache = self.cache)]
+    pub async fn find_all(&self, ids: &[i64]) -> Result<Vec<User>, DbError> {
+        self.db.select_where(|user| ids.contains(&user.id)).await
+    }
+
     /// Runs a call beside the test.
     pub fn spawn<F>(&self, call: impl FnOnce(Self) -> F) -> JoinHandle<F::Output>
     where
@@ -94,7 +99,7 @@ impl Node {
     pub async fn replayed(&self) {
         until("the replay", || {
             let stats = self.cache.stats();
-            stats.l2_up
+            self.cache.health().l2_up
                 && stats
                     .regions
                     .values()

@@ -3,8 +3,11 @@
 use mtc_tests::Redis;
 use std::{
     fs,
+    io::{BufRead, BufReader, Write},
+    net::TcpStream,
     path::Path,
-    process::{Command, Output},
+    process::{Command, Output, Stdio},
+    time::{Duration, Instant},
 };
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
@@ -39,6 +42,45 @@ fn the_shop_example_prints_the_readmes_table_with_and_without_redis() {
     assert_eq!(redis.entry_keys().len(), 6);
     redis.stop();
     assert!(!shop().env("REDIS_URL", redis.url()).output().unwrap().status.success());
+}
+
+#[test]
+fn the_blog_takes_its_settings_and_serves_metrics_and_a_probe() {
+    struct Running(std::process::Child);
+    impl Drop for Running {
+        fn drop(&mut self) {
+            let _ = (self.0.kill(), self.0.wait());
+        }
+    }
+    let (folder, redis) = (tempfile::tempdir().unwrap(), Redis::start());
+    let blog = || {
+        let mut blog = cargo("run --quiet -p mtc-blog --manifest-path", &folder);
+        blog.arg(format!("{ROOT}/Cargo.toml"))
+            .env("LISTEN", "127.0.0.1:0")
+            .env_remove("DATABASE_URL");
+        blog
+    };
+    fs::write(folder.path().join("cache.toml"), "[regions.user]\nenabled = false\n").unwrap();
+    let misspelt = blog().env("MTC__REGIONS__USERS__TTL", "5m").output().unwrap();
+    assert!(String::from_utf8_lossy(&misspelt.stderr).contains("no region is called `users`"));
+
+    let mut running =
+        Running(blog().env("REDIS_URL", redis.url()).stdout(Stdio::piped()).spawn().unwrap());
+    let mut lines = BufReader::new(running.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let address =
+        lines.find_map(|line| Some(line.strip_prefix("listening on http://")?.to_owned()));
+    let get = |path: &str| {
+        let mut socket = TcpStream::connect(address.as_ref().unwrap()).unwrap();
+        write!(socket, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
+        std::io::read_to_string(socket).unwrap()
+    };
+    assert!(get("/ready").contains(r#""running":true,"degraded":false,"l2_up":true"#));
+    assert!(get("/users/1").contains(" 404 "));
+    let began = Instant::now();
+    while !get("/metrics").contains("mtc_bypassed_total{region=\"user\"} 1") {
+        assert!(began.elapsed() < mtc_tests::PATIENCE);
+        std::thread::sleep(Duration::from_millis(20));
+    }
 }
 
 /// Runs the README's sample in a new crate in `folder`, with this way to `mtc-runtime`.

@@ -18,9 +18,9 @@ pub struct Article {
 /// A hit hands out the same list, and copies no article.
 pub type Page = Arc<Vec<Article>>;
 
-static BY_SLUG: Region<String, Article> = Region::new("article");
-static BY_AUTHOR: Region<(i64, u16), Page> = Region::new("articles by author");
-static RECENT: Region<u16, Page> = Region::new("recent articles");
+pub static BY_SLUG: Region<String, Article> = Region::new("article");
+pub static BY_AUTHOR: Region<(i64, u16), Page> = Region::new("articles by author");
+pub static RECENT: Region<u16, Page> = Region::new("recent articles");
 /// On every list that has, or could have, one of the author's articles.
 pub static AUTHOR: Tag<i64> = Tag::new("author");
 

@@ -12,7 +12,7 @@ pub struct Feed {
     articles: Vec<Article>,
 }
 
-static FEEDS: Region<(i64, u16), Feed> = Region::new("feed");
+pub static FEEDS: Region<(i64, u16), Feed> = Region::new("feed");
 static READER: Tag<i64> = Tag::new("reader");
 
 #[cached_read(FEEDS, key = (reader, page), skip(db), tags = AUTHOR.each(&ret.authors).chain([READER.of(reader)]))]

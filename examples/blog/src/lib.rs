@@ -5,12 +5,27 @@
 mod api;
 mod articles;
 mod follows;
+mod operations;
 mod tokens;
 mod users;
 
+use mtc_runtime::{Builder, Cache};
 use sqlx::{AnyPool, AssertSqlSafe};
 
 pub use api::router;
+pub use operations::{operations, record_metrics};
+
+/// A builder that knows every region, so that a configuration can name them.
+pub fn cache() -> Builder {
+    Cache::builder("blog")
+        .region(&users::USERS)
+        .region(&users::BY_EMAIL)
+        .region(&tokens::SESSIONS)
+        .region(&articles::BY_SLUG)
+        .region(&articles::BY_AUTHOR)
+        .region(&articles::RECENT)
+        .region(&follows::FEEDS)
+}
 
 /// Connects to SQLite or PostgreSQL, and creates the tables that are missing.
 ///

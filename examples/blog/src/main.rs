@@ -5,24 +5,29 @@
 //! | `DATABASE_URL` | SQLite, in `blog.db`. A `postgres://` URL works too. |
 //! | `REDIS_URL` | None: L1 only, which is right for one process. |
 //! | `LISTEN` | `127.0.0.1:3000` |
+//! | `MTC__<SETTING>`, `MTC__REGIONS__<REGION>__<SETTING>` | Those in `cache.toml`, if there is one. |
 
-use mtc_runtime::Cache;
+use config::{Environment, File};
 use std::env::var;
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     tracing_subscriber::fmt::init();
+    // Before the cache, which reports to whatever recorder is there.
+    let metrics = mtc_blog::record_metrics()?;
+    let settings = config::Config::builder()
+        .add_source(File::with_name("cache.toml").required(false))
+        .add_source(Environment::with_prefix("MTC").separator("__"))
+        .set_override_option("redis", var("REDIS_URL").ok())?;
+    let cache = mtc_blog::cache().config(settings.build()?.try_deserialize()?).install().await?;
     let db = mtc_blog::connect(&var("DATABASE_URL").unwrap_or("sqlite://blog.db?mode=rwc".into()))
         .await?;
-    let cache = match var("REDIS_URL") {
-        Ok(url) => Cache::builder("blog").redis(url).install().await?,
-        Err(_) => Cache::builder("blog").install().await?,
-    };
     let listener =
         tokio::net::TcpListener::bind(var("LISTEN").unwrap_or("127.0.0.1:3000".into())).await?;
     println!("listening on http://{}", listener.local_addr()?);
+    let routes = mtc_blog::router(db).merge(mtc_blog::operations(cache.clone(), metrics));
     let interrupted = async { drop(tokio::signal::ctrl_c().await) };
-    axum::serve(listener, mtc_blog::router(db)).with_graceful_shutdown(interrupted).await?;
+    axum::serve(listener, routes).with_graceful_shutdown(interrupted).await?;
     cache.shutdown().await;
     Ok(())
 }

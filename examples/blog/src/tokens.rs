@@ -25,7 +25,7 @@ fn now() -> i64 {
     UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().cast_signed()
 }
 
-static SESSIONS: Region<String, Session> = Region::new("session");
+pub static SESSIONS: Region<String, Session> = Region::new("session");
 static OWNER: Tag<i64> = Tag::new("token owner");
 
 #[cached_read(SESSIONS, key = token, skip(db), tags = [OWNER.of(ret.user_id)], ttl = ret.time_left())]

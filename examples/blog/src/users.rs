@@ -24,8 +24,8 @@ impl From<String> for Email {
     }
 }
 
-static USERS: Region<i64, User> = Region::new("user").version(|user: &User| user.version);
-static BY_EMAIL: Region<Email, User> = Region::new("user by email");
+pub static USERS: Region<i64, User> = Region::new("user").version(|user: &User| user.version);
+pub static BY_EMAIL: Region<Email, User> = Region::new("user by email");
 static USER: Tag<i64> = Tag::new("user");
 
 #[cached_read(USERS, key = id, skip(db))]

@@ -6,15 +6,16 @@ use syn::{Expr, Path, spanned::Spanned};
 
 use super::context::{Context, borrow_at, local};
 
-/// Turns the body's outcome into a `Result<Option<_>, _>`.
+/// Turns the body's outcome, if it has one, into a `Result<Option<_>, _>`.
 pub fn into_none(context: &Context, error: &Expr, outcome: &TokenStream) -> TokenStream {
     let (runtime, output, actual) = (&context.runtime, &context.method.output, local("error"));
     let mut guards = Vec::new();
     let pattern = pattern(error, runtime, &mut guards);
-    quote!(<#output as #runtime::not_found::Fallible>::into_optional(#outcome, |#actual| match *#actual {
+    let ended = local("ended");
+    quote!(#outcome.map(|#ended| <#output as #runtime::not_found::Fallible>::into_optional(#ended, |#actual| match *#actual {
         #pattern if true #(&& #guards)* => true,
         _ => false,
-    }))
+    })))
 }
 
 pub fn from_none(context: &Context, error: &Expr, optional: &TokenStream) -> TokenStream {

@@ -27,9 +27,9 @@ pub enum Time {
 }
 
 impl Context<'_> {
-    /// The statements that set `when`, `ttl`, `version` and `tags` on `local("options")`.
+    /// The statements that set `when`, `ttl`, `version`, `min_version` and `tags` on `local("options")`.
     pub fn options(&self, args: &Args) -> Statements {
-        let Options { when, ttl, version, tags, .. } = &args.options;
+        let Options { when, ttl, version, min_version, tags, .. } = &args.options;
         let (options, mut statements) = (local("options"), Statements::default());
         statements.first.extend(ttl.as_ref().map(|_| quote!(#options.timed();)));
         let mut place = |time, expression: &Expr, call: TokenStream| {
@@ -45,6 +45,10 @@ impl Context<'_> {
         if let Some(version) = version {
             let borrowed = borrow(version);
             place(Time::Early, version, quote!(version(#borrowed)));
+        }
+        if let Some(min_version) = min_version {
+            let borrowed = borrow(min_version);
+            place(Time::First, min_version, quote!(min_version(#borrowed)));
         }
         let Some(tags) = tags else { return statements };
         let parts: Vec<_> = if let Expr::Array(array) = tags {

@@ -85,9 +85,12 @@ impl<'a> Read<'a> {
         let with_ret = quote!(|#returned, #options| { #after });
         let loader = context.deferred(body);
         let (resolve, mut run) = if context.method.is_blocking() {
-            (quote!(#step.resolve_blocking()), quote!(#runtime::body_blocking(#loader)))
+            (
+                quote!(#step.resolve_blocking()),
+                quote!(#runtime::Option::Some(#runtime::body_blocking(#loader))),
+            )
         } else {
-            (quote!(#step.resolve().await), quote!(#runtime::watched(#step.pulse(), #loader).await))
+            (quote!(#step.resolve().await), quote!(#step.load(#loader).await))
         };
         let declared = &context.method.output;
         let mut output = quote!(#declared);
@@ -111,18 +114,30 @@ impl<'a> Read<'a> {
         };
         let (resolve, finish) = (context.or_exit(&exit, &resolve), context.or_exit(&exit, &finish));
         let store = context.wait(&quote!(#step.store()));
-        let read = quote!(#label: {
-            #setup
-            #[allow(unused_mut)]
-            let mut #step = #start;
-            #before
-            let #step = #resolve;
+        let load = quote! {
             let #step = {
                 #before_body
                 let #outcome = #run;
                 #finish
             };
             #store
+        };
+        let rest = if args.options.background.is_some() {
+            let inner = quote!(move |mut #step| async move { #label: { #load } });
+            quote!(#step.in_background(#inner).await)
+        } else {
+            quote! {
+                #[allow(unused_mut)]
+                let mut #step = #resolve;
+                #load
+            }
+        };
+        let read = quote!(#label: {
+            #setup
+            #[allow(unused_mut)]
+            let mut #step = #start;
+            #before
+            #rest
         });
         let read = args
             .options
@@ -165,7 +180,7 @@ fn batch(
         #step
     });
 
-    let argument = keys.as_ref().and_then(|keys| context.method.batch_argument(keys));
+    let argument = keys.as_ref().and_then(|keys| context.method.named_argument(keys));
     let (collection, lent) =
         match argument.and_then(|argument| argument.declared.as_ref()).map(bare) {
             Some(Type::Reference(reference)) => {

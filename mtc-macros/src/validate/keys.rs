@@ -79,7 +79,7 @@ fn check_write(method: &Method, args: &Args) -> Result<()> {
 
 fn check_batch(method: &Method, args: &Args) -> Result<()> {
     let Options { key, keys, row_key, .. } = &args.options;
-    let declared = keys.as_ref().and_then(|keys| method.batch_argument(keys)?.declared.as_ref());
+    let declared = keys.as_ref().and_then(|keys| method.named_argument(keys)?.declared.as_ref());
     let problem =
         "the body gets the missing ids in this argument's place, so `keys` has to be just its name";
     refuse(keys.as_ref().filter(|_| declared.is_none()), problem)?;
@@ -124,6 +124,12 @@ fn check_no_argument_is_dropped(method: &Method, args: &Args, all: &[Args]) -> R
         };
         argument.is_self()
             || in_key(args, name)
+            || args
+                .options
+                .min_version
+                .as_ref()
+                .and_then(|least| method.named_argument(least))
+                .is_some_and(|least| least.is(name))
             || is_among(name, &args.options.skip)
             || all.iter().any(declared)
     };

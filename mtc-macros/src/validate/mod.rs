@@ -19,6 +19,7 @@ pub fn check(function: &ItemFn, method: &Method, attributes: &[Args]) -> Result<
     for args in attributes {
         check_ret_is_known(method, args)?;
         check_listed_arguments(method, args)?;
+        check_body_can_outlive_call(method, args)?;
     }
     handles::check(method, attributes)?;
     attributes.iter().try_for_each(|args| keys::check(method, args, attributes))?;
@@ -50,8 +51,9 @@ fn check_ret_is_known(method: &Method, args: &Args) -> Result<()> {
     let keys = args.keys().filter(|_| args.kind.reads()).map(|key| ("a read's `key`", key));
     let cache = args.options.cache.iter().map(|cache| ("`cache`", cache));
     let not_found = args.options.not_found.iter().map(|error| ("`not_found`", error));
+    let least = args.options.min_version.iter().map(|version| ("`min_version`", version));
     for (what, expression) in
-        keys.chain(cache).chain(not_found).chain([("the region", &args.region)])
+        keys.chain(cache).chain(not_found).chain(least).chain([("the region", &args.region)])
     {
         let problem =
             format!("{what} is needed before the body runs; use the arguments, not `ret`");
@@ -73,6 +75,19 @@ fn check_listed_arguments(method: &Method, args: &Args) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn check_body_can_outlive_call(method: &Method, args: &Args) -> Result<()> {
+    let Some(flag) = &args.options.background else { return Ok(()) };
+    refuse(method.is_blocking().then_some(flag), "`background` needs an async method; remove it")?;
+    // The copies that such a method makes for its async block may hide the arguments.
+    let borrowed =
+        method.arguments.iter().find(|one| one.is_reference && method.form != Form::AsyncBlock);
+    refuse(
+        borrowed.map(|argument| &argument.name),
+        "with `background` the body outlives the call, so it cannot borrow this; take it by value, \
+         as in `self: Arc<Self>`, or remove `background`",
+    )
 }
 
 /// Such a body moves into the future, which would then borrow what its type says that it does not.

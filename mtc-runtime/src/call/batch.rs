@@ -6,13 +6,18 @@ use std::{
     ops::ControlFlow::{self, Break, Continue},
 };
 
-use super::{Options, fetch::Fetch, hit};
-use crate::{AsKey, Cache, Region, ReturnsMany, block_on, context, node::Pulse};
+use super::{
+    Options,
+    fetch::Fetch,
+    hit::{self, Found, Route},
+};
+use crate::{AsKey, Cache, Region, ReturnsMany, block_on, context, telemetry::read_span};
 
 /// A batch, from its first key to its rows.
 pub struct Batch<K: 'static, V: 'static, R> {
     /// `None` if the batch bypasses the cache.
     fetch: Option<Box<Fetch<K, V>>>,
+    route: Route,
     /// Set by the attribute.
     pub options: Options,
     /// One for each distinct key, in the order of asking.
@@ -50,13 +55,26 @@ where
     V: Clone + Send + Sync,
     R: ReturnsMany<K, V, RowKey>,
 {
+    let mut route = Route::Bypass;
     let fetch = context::with_node(cache.map(|cache| &*cache.0), |node| {
         let bound = node.regions.bound(&region.spec);
-        (!hit::bypasses(bound, &options)).then(|| Fetch::new(node, &bound.state, region))
+        route = hit::route(bound, &options);
+        (route != Route::Bypass)
+            .then(|| Fetch::new(node, &bound.state, region, read_span(bound.state.name)))
     });
     let (keys, places, asked, strays) = Default::default();
     let (from_rows, into_rows) = (R::from_rows, R::into_rows);
-    Batch { fetch: fetch.flatten(), options, keys, places, asked, strays, from_rows, into_rows }
+    Batch {
+        fetch: fetch.flatten(),
+        route,
+        options,
+        keys,
+        places,
+        asked,
+        strays,
+        from_rows,
+        into_rows,
+    }
 }
 
 impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync, R> Batch<K, V, R> {
@@ -70,9 +88,23 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync, R> Batch<K, V, 
         let mut asked = Asked { key, position, fetched: None, known: false, value: None };
         if let Some(fetch) = &mut self.fetch {
             let take = |value: Option<&V>| asked.value = value.cloned();
-            asked.known =
-                hit::from_l1::<K, V, _>(&fetch.node, &fetch.state, &asked.key, &self.options, take);
-            if !asked.known && fetch.want(asked.key.clone()) {
+            let found = match self.route {
+                Route::Ordinary => hit::from_l1::<K, V, _>(
+                    &fetch.node,
+                    &fetch.state,
+                    &asked.key,
+                    &self.options,
+                    take,
+                ),
+                _ => Found::Sampled,
+            };
+            asked.known = found == Found::Hit;
+            if asked.known {
+                fetch.note_hit();
+            } else if fetch.want(
+                asked.key.clone(),
+                found == Found::Sampled || fetch.node.samples(&fetch.state),
+            ) {
                 asked.fetched = Some(fetch.len() - 1);
             }
         }
@@ -116,31 +148,38 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync, R> Batch<K, V, 
         self.keys.iter().filter(|asked| !asked.known).map(|asked| asked.key.clone()).collect()
     }
 
-    pub fn pulse(&self) -> Option<&Pulse> {
-        self.fetch.as_ref()?.pulse()
+    /// Runs the body. `None` if every key has been answered without it.
+    pub fn load<F: Future>(&mut self, loader: F) -> impl Future<Output = Option<F::Output>> {
+        Fetch::load(self.fetch.as_deref_mut(), loader)
     }
 
     /// [`finish_listed`](Self::finish_listed), for rows that come with their keys.
     pub fn finish(
         self,
-        outcome: R,
+        outcome: Option<R>,
         with_ret: impl FnMut(&V, &mut Options),
     ) -> ControlFlow<R, Self> {
         self.finish_listed(outcome, |_| None, with_ret)
     }
 
-    /// Gives an error back, or else goes on to store the rows. `with_ret` sets each one's options.
+    /// Gives an error or what stands in for it, or else goes on to store the rows. `with_ret` sets each one's options.
     pub fn finish_listed(
         mut self,
-        outcome: R,
+        outcome: Option<R>,
         mut row_key: impl FnMut(&V) -> Option<K>,
         mut with_ret: impl FnMut(&V, &mut Options),
     ) -> ControlFlow<R, Self> {
-        let rows = (self.into_rows)(outcome, &mut row_key);
+        let rows = outcome.map(|outcome| (self.into_rows)(outcome, &mut row_key));
         if let Some(fetch) = &mut self.fetch {
-            fetch.load_ended(rows.is_ok());
+            fetch.load_ended(matches!(rows, Some(Err(_))));
         }
-        for (key, value) in rows.map_or_else(Break, Continue)? {
+        let Some(Ok(rows)) = rows else {
+            self.take_answers();
+            let unanswered = self.keys.iter().any(|asked| !asked.known);
+            let failure = rows.and_then(Result::err).filter(|_| unanswered);
+            return Break(failure.unwrap_or_else(|| self.into_outcome()));
+        };
+        for (key, value) in rows {
             match self.places.get(&key).map(|place| &mut self.keys[*place]) {
                 Some(asked) if !asked.known && asked.value.is_none() => asked.value = Some(value),
                 _ => self.strays.push((key, value)),

@@ -5,18 +5,42 @@ use crate::{
     AsKey, context,
     l1::{Facts, Row},
     node::{Bound, Node, RegionState, Trust},
+    telemetry::{Tier, Trace, read_span},
 };
 
-#[inline]
-pub(super) fn bypasses(bound: &Bound, options: &Options) -> bool {
-    let bypasses = !options.when || !bound.enabled || context::reads_bypass();
-    if bypasses {
-        bound.state.counters.bypassed.bump();
-    }
-    bypasses
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Route {
+    Bypass,
+    /// L1 first.
+    Ordinary,
+    /// Every answer is to be audited.
+    Reconciling,
 }
 
-/// Lends `take` the key's value, or the news that it has none, if L1 knows. Tells whether it does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Found {
+    Hit,
+    /// A hit that is to be audited, and so has not been taken.
+    Sampled,
+    Miss,
+}
+
+#[inline]
+pub(super) fn route(bound: &Bound, options: &Options) -> Route {
+    let cached = options.when && bound.enabled;
+    if cached && context::is_ordinary() { Route::Ordinary } else { detour(bound, cached) }
+}
+
+#[cold]
+fn detour(bound: &Bound, cached: bool) -> Route {
+    if cached && !context::reads_bypass() {
+        return Route::Reconciling;
+    }
+    bound.state.counters.bypassed.bump();
+    Route::Bypass
+}
+
+/// On a hit, lends `take` the key's value, or the news that it has none.
 #[inline]
 pub(super) fn from_l1<K: 'static, V: 'static, Via>(
     node: &Node,
@@ -24,34 +48,68 @@ pub(super) fn from_l1<K: 'static, V: 'static, Via>(
     key: &(impl AsKey<K, Via> + ?Sized),
     options: &Options,
     take: impl FnOnce(Option<&V>),
-) -> bool {
-    let Some(shelf) = &state.local.shelf else { return false };
+) -> Found {
+    let Some(shelf) = &state.local.shelf else { return Found::Miss };
     let (slot, trust) = (state.local.slot(key), node.trust());
-    let usable = |facts: &Facts, row: &Row<K, V>| {
-        (key.is_key(&row.key) && is_usable(node, state, trust, facts, options))
-            .then(|| take(row.value.as_ref()))
+    let look = |facts: &Facts, row: &Row<K, V>| {
+        if !(key.is_key(&row.key) && is_fresh(node, state, trust, facts, options)) {
+            return None;
+        }
+        let found = if facts.is_rare() { look_closer(node, state, facts) } else { Found::Hit };
+        if found == Found::Hit {
+            take(row.value.as_ref());
+        }
+        Some(found)
     };
-    let hit = shelf.peek(slot, usable).is_some();
-    shelf.note_read(slot, hit);
-    if hit {
-        state.l1_hits.bump();
-    } else {
+    let found = shelf.peek(slot, look).unwrap_or(Found::Miss);
+    shelf.note_read(slot, found != Found::Miss);
+    if found == Found::Miss {
         state.counters.l1_misses.bump();
+    } else {
+        state.l1_hits.bump();
     }
-    hit
+    found
 }
 
 #[inline(always)]
 #[expect(clippy::inline_always, reason = "the call is a measurable part of a hit")]
-pub(super) fn is_usable(
+fn is_fresh(
     node: &Node,
     state: &RegionState,
     trust: Trust,
     facts: &Facts,
     options: &Options,
 ) -> bool {
-    node.executor.clock.is_before(facts.expires.min(trust.ends(facts.began)))
-        && facts.tags().is_none_or(|(tags, since)| node.tags.untouched(Some(tags), since))
-        && options.accepts(facts.traits)
-        && state.local.is_alive(facts, || node.now())
+    node.executor.clock.is_before(facts.hits_until().min(trust.ends(facts.began)))
+        && options.accepts(facts.traits, facts.version())
+        && facts.is_of(state.local.era())
+}
+
+#[inline(never)]
+fn look_closer(node: &Node, state: &RegionState, facts: &Facts) -> Found {
+    if !(is_unwritten(node, facts) && state.local.stays_awake(facts, || node.now())) {
+        return Found::Miss;
+    }
+    if state.settings.track_hot_keys {
+        facts.count_hit();
+    }
+    if node.samples(state) {
+        return Found::Sampled;
+    }
+    if state.settings.trace_hits {
+        Trace::new(read_span(state.name)).answered_by(Tier::L1);
+    }
+    Found::Hit
+}
+
+/// Whether the node has heard of no write of its tags.
+fn is_unwritten(node: &Node, facts: &Facts) -> bool {
+    facts.tags().is_none_or(|(tags, since)| node.tags.untouched(Some(tags), since))
+}
+
+/// Whether the entry would do for the read, time aside.
+pub(super) fn is_valid(node: &Node, state: &RegionState, facts: &Facts, options: &Options) -> bool {
+    options.accepts(facts.traits, facts.version())
+        && facts.is_of(state.local.era())
+        && is_unwritten(node, facts)
 }

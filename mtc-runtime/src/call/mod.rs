@@ -15,6 +15,7 @@ pub(crate) mod transaction;
 mod write;
 
 pub use batch::batch;
+pub(crate) use fetch::Fetch;
 pub use options::Options;
 pub use read::read;
 pub use transaction::{committed, transaction, transaction_blocking};
@@ -25,8 +26,8 @@ use bytes::Bytes;
 use crate::{
     AsKey, Cache, Label, Region,
     codec::Unstorable,
-    context::BYPASS,
-    node::{Node, Pulse, RegionState, Role},
+    context::{MODE, Mode},
+    node::{Node, RegionState, Role},
     protocol::Id,
 };
 
@@ -49,24 +50,24 @@ pub fn key_in<K, V, Via>(_: &Region<K, V>, key: &(impl AsKey<K, Via> + ?Sized)) 
 
 /// Runs a body. Cached reads in it ask the database.
 pub fn body<F: Future>(body: F) -> impl Future<Output = F::Output> {
-    BYPASS.scope((), body)
-}
-
-/// Runs a read's body, in a way that shows its waiters that it is still being polled.
-pub fn watched<F: Future>(pulse: Option<&Pulse>, loader: F) -> impl Future<Output = F::Output> {
-    Pulse::watch(pulse, body(loader))
+    MODE.scope(Mode::Bypass, body)
 }
 
 /// [`body`], for a method that is not async.
 pub fn body_blocking<R>(body: impl FnOnce() -> R) -> R {
-    BYPASS.sync_scope((), body)
+    MODE.sync_scope(Mode::Bypass, body)
 }
 
 /// The most tags that an entry may have, not counting their kinds.
 const MOST_TAGS: usize = 1_000;
 
 /// `None` for a key that is never cached.
-fn key_id<K, V>(node: &Node, state: &RegionState, region: &Region<K, V>, key: &K) -> Option<Id> {
+pub(crate) fn key_id<K, V>(
+    node: &Node,
+    state: &RegionState,
+    region: &Region<K, V>,
+    key: &K,
+) -> Option<Id> {
     let id = if state.role == Role::Tag { Id::tag } else { Id::key };
     (region.encode_key)(key)
         .map(|bytes| id(&node.app, state.name, &bytes))
@@ -108,6 +109,7 @@ fn seal<K, V>(
 ) -> Result<Bytes, Unstorable> {
     let (Some(sealer), Some(_)) = (&region.sealer, &node.link) else { return Ok(Bytes::new()) };
     (sealer.seal)(&node.codec, value, state.settings.max_value_size)
+        .inspect(|sealed| state.histograms.value_size(sealed.len()))
         .inspect_err(|cause| count_unstorable(state, *cause))
 }
 

@@ -1,4 +1,4 @@
-//! What an attribute's `when`, `ttl`, `version`, `tags` and `value` come to.
+//! What an attribute's `when`, `ttl`, `version`, `min_version`, `tags` and `value` come to.
 
 use std::time::Duration;
 
@@ -18,6 +18,7 @@ pub struct Options {
     ttl: Option<Duration>,
     until: Option<Moment>,
     version: Option<i64>,
+    min_version: Option<i64>,
     pub(crate) tags: Option<Vec<Label>>,
     /// Whether the attribute has tags that do not use `ret`, and tags that do.
     early_tags: bool,
@@ -36,6 +37,7 @@ impl Options {
             ttl,
             until,
             version,
+            min_version: None,
             tags: None,
             early_tags: false,
             late_tags: false,
@@ -56,6 +58,11 @@ impl Options {
     /// `version = ..`
     pub fn version(&mut self, version: &impl Version) {
         self.version = Some(version.to_i64());
+    }
+
+    /// `min_version = ..`
+    pub fn min_version(&mut self, version: &impl MinVersion) {
+        self.min_version = version.to_least();
     }
 
     /// The attribute has `tags`. A hit needs to know no more, and so does not compute them.
@@ -83,10 +90,26 @@ impl Options {
     /// An answer that was stored, say by a write, without the tags or the TTL that this call would
     /// give it, would outlive them.
     #[inline]
-    pub(crate) fn accepts(&self, Traits { state, tagged, timed }: Traits) -> bool {
+    pub(crate) fn accepts(
+        &self,
+        Traits { state, tagged, timed }: Traits,
+        version: Option<i64>,
+    ) -> bool {
         let is_value = state == State::Value;
         let needs_tags = self.early_tags || (self.late_tags && is_value);
-        (tagged || !needs_tags) && (timed || !(self.timed && is_value))
+        (tagged || !needs_tags) && (timed || !(self.timed && is_value)) && self.reaches(version)
+    }
+
+    /// An answer without a version cannot show that it is new enough.
+    #[inline]
+    pub(crate) fn reaches(&self, version: Option<i64>) -> bool {
+        self.min_version <= version
+    }
+
+    /// Whether "no row" may be inferred from the writes of the key alone.
+    #[cfg(feature = "bloom")]
+    pub(crate) fn may_filter(&self) -> bool {
+        !self.early_tags && self.min_version.is_none()
     }
 
     /// A `ttl` may be the time left until something expires, so it runs from before it was computed.
@@ -112,12 +135,41 @@ pub trait Version {
     fn to_i64(&self) -> i64;
 }
 
+#[diagnostic::on_unimplemented(
+    message = "`min_version` must be a signed integer or an `Option` of one, but this is `{Self}`",
+    label = "not a version"
+)]
+pub trait MinVersion {
+    fn to_least(&self) -> Option<i64>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Version> MinVersion for Option<T> {
+    fn to_least(&self) -> Option<i64> {
+        self.as_ref().map(T::to_i64)
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: MinVersion> MinVersion for &T {
+    fn to_least(&self) -> Option<i64> {
+        T::to_least(self)
+    }
+}
+
 macro_rules! versions {
     ($($type:ty),*) => {$(
         #[diagnostic::do_not_recommend]
         impl Version for $type {
             fn to_i64(&self) -> i64 {
                 (*self).into()
+            }
+        }
+
+        #[diagnostic::do_not_recommend]
+        impl MinVersion for $type {
+            fn to_least(&self) -> Option<i64> {
+                Some(self.to_i64())
             }
         }
     )*};

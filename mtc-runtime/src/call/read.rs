@@ -3,10 +3,19 @@
 use std::{
     hash::Hash,
     ops::ControlFlow::{self, Break, Continue},
+    sync::Arc,
 };
 
-use super::{Options, fetch::Fetch, hit};
-use crate::{AsKey, Cache, Region, Returns, block_on, context, node::Pulse};
+use super::{
+    Options,
+    fetch::Fetch,
+    hit::{self, Found, Route},
+};
+use crate::{
+    AsKey, Cache, Region, Returns, block_on, context,
+    node::{Node, RegionState},
+    telemetry::read_span,
+};
 
 /// Answers from L1, or else gives the rest of the read.
 #[inline]
@@ -26,10 +35,14 @@ where
     context::with_node(cache.map(|cache| &*cache.0), |node| {
         let bound = node.regions.bound(&region.spec);
         let take = |value: Option<&V>| answer = R::from_answer(value.cloned());
-        if !hit::bypasses(bound, &options) && !hit::from_l1(node, &bound.state, key, &options, take)
-        {
-            fetch = Some(Fetch::new(node, &bound.state, region))
-                .and_then(|mut fetch| fetch.want(key.to_key()).then_some(fetch));
+        let route = hit::route(bound, &options);
+        let found = match route {
+            Route::Bypass => return,
+            Route::Ordinary => hit::from_l1(node, &bound.state, key, &options, take),
+            Route::Reconciling => Found::Sampled,
+        };
+        if found != Found::Hit {
+            fetch = begin(node, &bound.state, region, key.to_key(), found);
         }
     });
     let shape = Shape { from_answer: R::from_answer, into_answer: R::into_answer };
@@ -37,6 +50,18 @@ where
         Some(answer) => Break(answer),
         None => Continue(Read { fetch, options, shape }),
     }
+}
+
+#[inline(never)]
+fn begin<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync>(
+    node: &Arc<Node>,
+    state: &Arc<RegionState>,
+    region: &'static Region<K, V>,
+    key: K,
+    found: Found,
+) -> Option<Box<Fetch<K, V>>> {
+    let mut fetch = Fetch::new(node, state, region, read_span(state.name));
+    fetch.want(key, found == Found::Sampled || node.samples(state)).then_some(fetch)
 }
 
 /// [`Returns`], captured once, so that a wrong return type is one error and not one a step.
@@ -77,24 +102,71 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync, R> Read<K, V, R> {
         block_on(self.resolve())
     }
 
-    pub fn pulse(&self) -> Option<&Pulse> {
-        self.fetch.as_ref()?.pulse()
+    /// [`resolve`](Self::resolve) and then `rest`, for a read whose body may outlive its call. As soon as
+    /// the call has an answer, what is left runs in a task of its own.
+    pub async fn in_background<F>(mut self, rest: impl FnOnce(Self) -> F + Send + 'static) -> R
+    where
+        F: Future<Output = R> + Send + 'static,
+        R: 'static,
+    {
+        let mut resolved = false;
+        loop {
+            let spare = self.fetch.as_mut().and_then(|fetch| {
+                fetch.prepare(&self.options).then(|| fetch.spare_answer()).flatten()
+            });
+            if let (Some(fetch), Ok(runtime)) = (&self.fetch, tokio::runtime::Handle::try_current())
+                && let Some(answer) = spare.and_then(self.shape.from_answer)
+            {
+                let stopping = fetch.node.stopping.clone();
+                let work = async move {
+                    let read =
+                        if resolved { Some(self) } else { self.resolve().await.continue_value() };
+                    rest(read?).await;
+                    Some(())
+                };
+                runtime.spawn(context::keep_scope(stopping.run_until_cancelled_owned(work)));
+                return answer;
+            }
+            if resolved {
+                break;
+            }
+            (self, resolved) = match self.resolve().await {
+                Break(answer) => return answer,
+                Continue(read) => (read, true),
+            };
+        }
+        rest(self).await
     }
 
-    /// Gives the body's outcome back, or else goes on to store it. `with_ret` sets the options that
+    /// Runs the body. `None` if the read has been answered without it.
+    pub fn load<F: Future>(&mut self, loader: F) -> impl Future<Output = Option<F::Output>> {
+        Fetch::load(self.fetch.as_deref_mut(), loader)
+    }
+
+    /// Gives the call's outcome, or else goes on to store the body's. `with_ret` sets the options that
     /// depend on the value.
     pub fn finish(
         mut self,
-        outcome: R,
+        outcome: Option<R>,
         with_ret: impl FnOnce(&V, &mut Options),
     ) -> ControlFlow<R, Self> {
-        let Some(fetch) = &mut self.fetch else { return Break(outcome) };
-        let answer = (self.shape.into_answer)(outcome);
-        fetch.load_ended(answer.is_ok());
-        answer
-            .map_or_else(Break, Continue)
-            .map_continue(|value| fetch.loaded(0, value, with_ret))?;
-        Continue(self)
+        let Some(fetch) = &mut self.fetch else {
+            return Break(
+                outcome.unwrap_or_else(|| unreachable!("only a fetch ends a body early")),
+            );
+        };
+        let answer = outcome.map(self.shape.into_answer);
+        fetch.load_ended(matches!(answer, Some(Err(_))));
+        if let Some(Ok(value)) = answer {
+            fetch.loaded(0, value, with_ret);
+            return Continue(self);
+        }
+        let fallback = fetch.answer(0).and_then(self.shape.from_answer);
+        Break(
+            fallback
+                .or(answer.and_then(Result::err))
+                .unwrap_or_else(|| unreachable!("a body is ended early only for a value")),
+        )
     }
 
     /// Gives what the body returned, or what a write stored in L2 while the body ran.

@@ -16,7 +16,8 @@ type Sample = BTreeMap<String, Vec<Option<i64>>>;
 pub fn samples() -> [Vec<u8>; 3] {
     let (value, id) = (Sample::from([("a".into(), vec![Some(1), None])]), Id::region("a", "b"));
     let sealed = (Sealer::NEW.seal)(&AnyCodec::default(), &value, usize::MAX).unwrap();
-    let body = Envelope { not_after: Some(1), tags: Some(vec![(id, Token(1))]) }.around(&sealed);
+    let body =
+        Envelope { not_after: Some(1), grace: 1, tags: Some(vec![(id, Token(1))]) }.around(&sealed);
     let (state, version) = (State::Value, Some(1));
     let record = Record {
         state,

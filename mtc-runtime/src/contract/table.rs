@@ -137,7 +137,7 @@ impl Key {
             generation: token(random),
             body: Bytes::from_static([&b""[..], b"\0\xff"][random.usize(..2)]),
         };
-        let change = match random.u8(..12) {
+        let change = match random.u8(..13) {
             0..2 => {
                 let (generation, unusable) = (Token(random.u64(..3)), Token(random.u64(..3)));
                 return Op::Read { lease, lease_for, generation, unusable };
@@ -146,6 +146,7 @@ impl Key {
             3..8 => return Op::Fill { lease, found: random.bool(), answer, settle },
             8..10 => Change::Put(answer),
             10 => Change::Delete(answer),
+            11 => return Op::Extend { serial: answer.serial, ttl: answer.ttl },
             _ => Change::Invalidate { floor: answer.version },
         };
         Op::Write { change, fence_for: span(random).min(20), settle: settle.clamp(1, 20) }

@@ -46,6 +46,8 @@ tokio::task_local! {
     static BLOCKING: ();
 }
 
+pub(crate) type Timer = AbortOnDropHandle<Option<()>>;
+
 /// Where a round trip runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Place {
@@ -168,11 +170,13 @@ impl Executor {
 
     /// Ends early if the executor closes.
     pub async fn sleep(&self, span: Duration) {
-        if !self.can_be_awaited() {
-            return;
+        if self.can_be_awaited() {
+            let _ = self.timer(span).await;
         }
-        let timer = self.spawn(async move { tokio::time::sleep(span).await });
-        let _ = AbortOnDropHandle::new(timer).await;
+    }
+
+    pub fn timer(&self, span: Duration) -> Timer {
+        AbortOnDropHandle::new(self.spawn(async move { tokio::time::sleep(span).await }))
     }
 
     /// `None` if the time ran out, or the executor closed.

@@ -1,6 +1,6 @@
 //! An answer on its way to callers and into L1.
 
-use std::{any::Any, sync::Arc};
+use std::{any::Any, sync::Arc, time::Duration};
 
 use super::Ticket;
 use crate::{clock::Moment, protocol::State};
@@ -9,6 +9,8 @@ use crate::{clock::Moment, protocol::State};
 pub(crate) struct Held {
     pub claim: Claim,
     pub expires: Moment,
+    /// How much longer `stale_if_error` may serve it.
+    pub grace: Duration,
     pub state: State,
     pub version: Option<i64>,
     pub row: SharedRow,

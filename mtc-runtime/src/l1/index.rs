@@ -3,91 +3,9 @@
 use foldhash::{HashMap, fast::RandomState};
 use papaya::{Guard, LocalGuard};
 use parking_lot::Mutex;
-use std::{
-    any::Any,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::any::Any;
 
-use super::{Held, Row, Stripes, Traits};
-use crate::clock::Moment;
-
-/// What is known of an entry besides its key and value. Every entry pays for each byte here.
-pub(crate) struct Facts {
-    pub expires: Moment,
-    pub began: Moment,
-    rare: Option<Box<Rare>>,
-    /// The low half. Entries of past eras are swept long before it comes round again.
-    era: u32,
-    pub traits: Traits,
-    versioned: bool,
-    version: i64,
-    pub short_id: u64,
-}
-
-struct Rare {
-    tags: Option<Stripes>,
-    tag_writes: u64,
-    bytes: u32,
-    /// `NEVER` without an idle TTL.
-    idle_at: AtomicU64,
-}
-
-#[expect(clippy::cast_possible_truncation, reason = "see the field")]
-fn low_half(era: u64) -> u32 {
-    era as u32
-}
-
-impl Facts {
-    pub(super) fn of(held: &Held, idle_at: Moment) -> Self {
-        let Held { claim, tags, bytes, .. } = held;
-        let rare = || Rare {
-            tags: tags.clone(),
-            tag_writes: claim.tag_writes,
-            bytes: *bytes,
-            idle_at: idle_at.0.into(),
-        };
-        Self {
-            expires: held.expires,
-            began: claim.began,
-            rare: (tags.is_some() || *bytes > 0 || idle_at != Moment::NEVER)
-                .then(|| Box::new(rare())),
-            era: low_half(claim.era),
-            traits: held.traits(),
-            versioned: held.version.is_some(),
-            version: held.version.unwrap_or(0),
-            short_id: claim.ticket.short_id,
-        }
-    }
-
-    #[inline]
-    pub fn is_of(&self, era: u64) -> bool {
-        self.era == low_half(era)
-    }
-
-    pub fn version(&self) -> Option<i64> {
-        self.versioned.then_some(self.version)
-    }
-
-    /// With how many writes of tags the node had heard of before it was loaded.
-    #[inline]
-    pub fn tags(&self) -> Option<(&Stripes, u64)> {
-        self.rare.as_ref().and_then(|rare| Some((rare.tags.as_ref()?, rare.tag_writes)))
-    }
-
-    pub fn bytes(&self) -> u32 {
-        self.rare.as_ref().map_or(0, |rare| rare.bytes)
-    }
-
-    pub fn idle_at(&self) -> Moment {
-        self.rare.as_ref().map_or(Moment::NEVER, |rare| Moment(rare.idle_at.load(Relaxed)))
-    }
-
-    pub fn put_off_idling(&self, until: Moment) {
-        if let Some(rare) = &self.rare {
-            rare.idle_at.fetch_max(until.0, Relaxed);
-        }
-    }
-}
+use super::{Facts, Held, Row};
 
 pub(super) struct Index<K, V> {
     /// By slot.

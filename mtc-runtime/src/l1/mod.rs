@@ -1,6 +1,7 @@
 //! The in-process tier: what a store has to do, and the stores that come with the crate.
 
 mod entry;
+mod facts;
 mod index;
 mod moka;
 #[cfg(feature = "quick_cache")]
@@ -12,7 +13,7 @@ use std::{fmt, sync::Arc};
 
 pub use self::moka::MokaStore;
 pub(crate) use entry::{Claim, Held, Row, SharedRow, Stripes, Traits};
-pub(crate) use index::Facts;
+pub(crate) use facts::{Facts, Watching};
 #[cfg(feature = "quick_cache")]
 pub use quick::QuickCacheStore;
 pub(crate) use shelf::{Bounds, Shelf};

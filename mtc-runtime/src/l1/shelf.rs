@@ -14,7 +14,7 @@ use std::{
 };
 
 use super::{
-    Facts, Held, L1Factory, L1Room, L1Store, Row,
+    Facts, Held, L1Factory, L1Room, L1Store, Row, Watching,
     index::{AnyIndex, Index},
 };
 use crate::clock::Moment;
@@ -106,9 +106,25 @@ impl Shelf {
         slot: u64,
         visit: impl FnOnce(&Facts, &Row<K, V>) -> Option<T>,
     ) -> Option<T> {
+        self.typed::<K, V>()?.entries.pin().get(&slot).and_then(|(facts, row)| visit(facts, row))
+    }
+
+    #[inline]
+    fn typed<K: 'static, V: 'static>(&self) -> Option<&Index<K, V>> {
         let index: &dyn Any = &**self.shared.index.get()?;
-        let entries = index.downcast_ref::<Index<K, V>>()?.entries.pin();
-        entries.get(&slot).and_then(|(facts, row)| visit(facts, row))
+        index.downcast_ref()
+    }
+
+    /// The keys of the values with the most counted hits, for their age.
+    pub fn hottest<K: Clone + 'static, V: 'static>(&self, count: usize, now: Moment) -> Vec<K> {
+        let Some(entries) = self.typed::<K, V>().map(|index| index.entries.pin()) else {
+            return Vec::new();
+        };
+        let values = entries.values().filter(|(_, row)| row.value.is_some());
+        let mut heats: Vec<_> = values.map(|(facts, row)| (facts.heat(now), &row.key)).collect();
+        heats.retain(|(heat, _)| *heat > 0.0);
+        heats.sort_unstable_by(|one, other| other.0.total_cmp(&one.0));
+        heats.into_iter().take(count).map(|(_, key)| key.clone()).collect()
     }
 
     #[inline]
@@ -138,12 +154,12 @@ impl Shelf {
         &self,
         slot: u64,
         held: &Held,
-        idle_at: Moment,
+        watching: Watching,
         stands: &dyn Fn() -> bool,
     ) -> bool {
         let inserted = self
             .index()
-            .is_some_and(|index| index.insert(slot, held, Facts::of(held, idle_at), stands));
+            .is_some_and(|index| index.insert(slot, held, Facts::of(held, watching), stands));
         if inserted {
             self.store.insert(slot, self.bounds.weight(held.bytes));
         }

@@ -34,12 +34,14 @@ impl Tickets {
         current.upgrade().unwrap_or_else(|| self.issue(id, current))
     }
 
-    /// Revokes the key's ticket and gives it back, if anything held one.
-    pub fn revoke(&self, id: Id) -> Option<Arc<Ticket>> {
-        let mut registry = self.0.lock();
-        let ticket = registry.remove(&id.short())?.upgrade()?;
-        ticket.revoked.store(true, Release);
-        Some(ticket)
+    /// Tells whether anything held the key's ticket.
+    pub fn revoke(&self, id: Id) -> bool {
+        let ticket = {
+            let mut registry = self.0.lock();
+            let ticket = registry.remove(&id.short()).and_then(|ticket| ticket.upgrade());
+            ticket.inspect(|ticket| ticket.revoked.store(true, Release))
+        };
+        ticket.is_some()
     }
 
     /// Revokes `held` and issues its successor, unless another write has revoked it first.

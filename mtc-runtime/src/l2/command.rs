@@ -42,6 +42,8 @@ pub enum CommandKind {
     Read,
     /// Renews or releases a lease.
     Lease,
+    /// Puts an entry's expiry off.
+    Extend,
     /// Stores what a load found.
     Fill,
     /// Reports a change in the database.
@@ -129,6 +131,7 @@ impl Command {
         match self.op {
             Op::Read { .. } => CommandKind::Read,
             Op::Renew { .. } => CommandKind::Lease,
+            Op::Extend { .. } => CommandKind::Extend,
             Op::Fill { .. } => CommandKind::Fill,
             Op::Write { .. } | Op::Rotate { .. } => CommandKind::Write,
             Op::Generation { .. } => CommandKind::Generation,
@@ -140,9 +143,11 @@ impl Command {
     /// milliseconds from any start and stays below 2<sup>47</sup>.
     #[must_use]
     pub fn apply(&self, stored: Option<Bytes>, now_ms: u64) -> (Change, Reply) {
+        let vacant = stored.is_none();
         let Step { record, changed, granted } = protocol::step(stored, &self.op, now_ms);
         let change = match record.kept_until() {
             _ if !changed => Change::Keep,
+            until if until <= now_ms && vacant => Change::Keep,
             until if until <= now_ms => Change::Remove,
             expires_at_ms => Change::Set { bytes: record.encode(), expires_at_ms },
         };

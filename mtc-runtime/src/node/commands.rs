@@ -17,17 +17,24 @@ impl Link {
         self.command("data", id, op)
     }
 
+    pub fn entry_key(&self, id: Id) -> String {
+        self.key("data", id)
+    }
+
     fn on_generation(&self, id: Id, op: Op) -> Command {
         self.command("gen", id, op)
     }
 
     fn command(&self, kind: &str, id: Id, op: Op) -> Command {
-        let partition = self.partitions.of(id);
+        Command { partition: self.partitions.of(id), ..Command::new(self.key(kind, id), op) }
+    }
+
+    fn key(&self, kind: &str, id: Id) -> String {
         let mut key = String::with_capacity(self.prefix.len() + 64);
         key.extend([&self.prefix, ":", kind, ":"]);
         id.append_to(&mut key);
-        key.push_str(&self.key_suffixes[partition]);
-        Command { partition, ..Command::new(key, op) }
+        key.push_str(&self.key_suffixes[self.partitions.of(id)]);
+        key
     }
 
     pub fn heartbeat_channel(&self, node: Token) -> String {
@@ -114,6 +121,18 @@ impl Node {
         let message = Message::Written { sender: self.id, target, generation };
         let message = Some((Arc::clone(&link.channel), message.encode()));
         Command { message, target: Some(target), ..command }
+    }
+
+    /// For commands that nobody waits for, and that may be lost.
+    pub fn send_unawaited(self: &Arc<Self>, commands: Vec<Command>) {
+        if commands.is_empty() {
+            return;
+        }
+        let node = Arc::clone(self);
+        self.executor.spawn(async move {
+            let (link, limit) = (node.link.as_ref()?, node.settings.l2_timeout);
+            Some(node.exchange(link, &commands, node.now(), limit).await)
+        });
     }
 
     /// Extends leases, or with a zero span releases them. Nobody waits for it.

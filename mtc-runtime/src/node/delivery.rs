@@ -158,6 +158,9 @@ impl Node {
                 .map(|(region, partition, _)| self.generation_command(link, region, *partition)),
         );
         let replies = self.exchange(link, &commands, now, budget).await;
+        if let (Some(first), Some(Some(_))) = (intents.first(), replies.first()) {
+            first.region.histograms.l2(self.now().since(now));
+        }
         if let (Some((region, partition, era)), Some(Some(reply))) = (check, replies.last()) {
             region.learn(partition, reply, era, self.now());
         }

@@ -33,7 +33,7 @@ pub(crate) fn round_trips(mut commands: &[Command]) -> impl Iterator<Item = &[Co
 
 impl Node {
     /// One round trip to each server whose breaker is shut, or for very many commands several with a
-    /// `limit` each. Commands of one partition keep their order. Runs on the executor.
+    /// `limit` each. Commands of one partition keep their order. Runs in a task of the cache's.
     ///
     /// `began` is from before the caller looked at what is pending.
     pub async fn exchange(

@@ -3,9 +3,12 @@
 use parking_lot::{Mutex, MutexGuard};
 use std::{
     hash::{BuildHasher, Hasher},
-    sync::atomic::{
-        AtomicU64,
-        Ordering::{Acquire, Release},
+    sync::{
+        Arc,
+        atomic::{
+            AtomicU64,
+            Ordering::{Acquire, Release},
+        },
     },
     time::Duration,
 };
@@ -13,20 +16,29 @@ use std::{
 use crate::{
     AsKey,
     clock::Moment,
-    l1::{Claim, Facts, Held, Shelf, Tickets},
+    l1::{Claim, Facts, Held, Shelf, Ticket, Tickets, Watching},
     protocol::{Id, State, Target},
     settings::RegionSettings,
 };
 
 const STRIPES: u64 = 1024;
+/// A refresh that starts later than this would not be done in time.
+const LEAST_LEAD: Duration = Duration::from_millis(5);
 /// Looking through this many entries holds no thread up for long.
 const FEW_ENTRIES: usize = 1_000;
 
 pub(crate) struct Local {
     pub shelf: Option<Shelf>,
+    #[cfg(feature = "bloom")]
+    pub filters: super::filters::Filters,
     idle_ttl: Option<Duration>,
+    refresh_ahead: Duration,
+    observes_hits: bool,
     hashing: foldhash::quality::RandomState,
     tickets: Tickets,
+    /// Revoked only once L1 has had the write, so whoever takes one and then finds an entry from before
+    /// the write will hear of it.
+    audits: Tickets,
     era: AtomicU64,
     sweep_every: Duration,
     next_sweep: AtomicU64,
@@ -36,10 +48,22 @@ pub(crate) struct Local {
 
 impl Local {
     pub fn new(shelf: Option<Shelf>, settings: &RegionSettings) -> Self {
-        let (hashing, tickets, era, next_sweep, unsettled_until) = Default::default();
         let idle_ttl = settings.l1_idle_ttl;
-        let sweep_every = settings.l1_ttl.min(idle_ttl.unwrap_or(Duration::MAX)) / 4;
-        Self { shelf, idle_ttl, hashing, tickets, era, sweep_every, next_sweep, unsettled_until }
+        Self {
+            shelf,
+            #[cfg(feature = "bloom")]
+            filters: super::filters::Filters::default(),
+            idle_ttl,
+            refresh_ahead: settings.refresh_ahead,
+            observes_hits: settings.observes_hits(),
+            hashing: foldhash::quality::RandomState::default(),
+            tickets: Tickets::default(),
+            audits: Tickets::default(),
+            era: AtomicU64::new(0),
+            sweep_every: settings.l1_ttl.min(idle_ttl.unwrap_or(Duration::MAX)) / 4,
+            next_sweep: AtomicU64::new(0),
+            unsettled_until: Mutex::default(),
+        }
     }
 
     /// See [`Shelf::prepare`].
@@ -54,14 +78,19 @@ impl Local {
         hasher.finish()
     }
 
-    /// Whether the entry is of this era, and has been read recently enough. If so, it is being read now.
-    #[inline]
-    pub fn is_alive(&self, facts: &Facts, now: impl FnOnce() -> Moment) -> bool {
-        let stays = |idle_ttl| {
+    /// Whether the entry has been read recently enough. If so, it is being read now.
+    pub fn stays_awake(&self, facts: &Facts, now: impl FnOnce() -> Moment) -> bool {
+        self.idle_ttl.is_none_or(|idle_ttl| {
             let now = now();
             (now < facts.idle_at()).then(|| facts.put_off_idling(now + idle_ttl)).is_some()
-        };
-        facts.is_of(self.era()) && self.idle_ttl.is_none_or(stays)
+        })
+    }
+
+    /// When the next read of a value that `ends` then is to refresh it. Each try halves the time left.
+    pub fn next_refresh(&self, now: Moment, ends: Moment) -> Moment {
+        // A little into the window, so that L2 agrees that the value is due.
+        let lead = (self.refresh_ahead * 15 / 16).min(ends.since(now) / 2);
+        if lead < LEAST_LEAD { ends } else { ends - lead }
     }
 
     #[inline]
@@ -73,6 +102,10 @@ impl Local {
         Claim { tag_writes, era: self.era(), ticket: self.tickets.take(id), began }
     }
 
+    pub fn audit_ticket(&self, id: Id) -> Arc<Ticket> {
+        self.audits.take(id)
+    }
+
     #[inline]
     pub fn stands(&self, claim: &Claim) -> bool {
         claim.ticket.stands() && claim.era == self.era()
@@ -81,10 +114,15 @@ impl Local {
     /// Tells whether the entry went in. A write revokes the ticket and then removes the entry, so it
     /// either keeps this one out or finds it.
     pub fn fill(&self, slot: u64, held: &Held, now: Moment) -> bool {
-        let idle_at = self.idle_ttl.map_or(Moment::NEVER, |idle_ttl| now + idle_ttl);
+        let refreshed = held.state == State::Value;
+        let watching = Watching {
+            hits_until: if refreshed { self.next_refresh(now, held.expires) } else { held.expires },
+            idle_at: self.idle_ttl.map_or(Moment::NEVER, |idle_ttl| now + idle_ttl),
+            observed: self.observes_hits,
+        };
         self.shelf
             .as_ref()
-            .is_some_and(|shelf| shelf.insert(slot, held, idle_at, &|| self.stands(&held.claim)))
+            .is_some_and(|shelf| shelf.insert(slot, held, watching, &|| self.stands(&held.claim)))
     }
 
     /// Voids everything that depends on the key, and puts a writer's own answer in its place,
@@ -94,7 +132,9 @@ impl Local {
             held.claim.ticket = ticket;
             self.fill(slot, &held, now)
         });
-        if !filled {
+        if filled {
+            self.note_write(id);
+        } else {
             self.revoke(id);
         }
         filled
@@ -102,12 +142,27 @@ impl Local {
 
     /// Tells whether anything depended on the key.
     pub fn revoke(&self, id: Id) -> bool {
-        let in_flight = self.tickets.revoke(id).is_some();
-        self.shelf.as_ref().is_some_and(|shelf| shelf.remove(id.short())) || in_flight
+        let in_flight = self.tickets.revoke(id);
+        let removed = self.shelf.as_ref().is_some_and(|shelf| shelf.remove(id.short()));
+        self.note_write(id);
+        removed || in_flight
+    }
+
+    fn note_write(&self, id: Id) {
+        self.audits.revoke(id);
+        #[cfg(feature = "bloom")]
+        self.filters.note_write(id);
+    }
+
+    #[cfg_attr(not(feature = "bloom"), expect(clippy::unused_self, reason = "there are none"))]
+    pub fn void_filters(&self) {
+        #[cfg(feature = "bloom")]
+        self.filters.void();
     }
 
     pub fn end_era(&self) {
         self.era.fetch_add(1, Release);
+        self.void_filters();
     }
 
     pub fn is_large(&self) -> bool {
@@ -133,7 +188,8 @@ impl Local {
     pub fn sweep(&self, now: Moment) {
         if let Some(shelf) = &self.shelf {
             shelf.remove_all(&|facts| {
-                !facts.is_of(self.era()) || facts.expires.min(facts.idle_at()) <= now
+                !facts.is_of(self.era())
+                    || (facts.expires() + facts.grace()).min(facts.idle_at()) <= now
             });
         }
     }

@@ -3,15 +3,19 @@
 //! Locks are short, and never held across an await or a round trip. Where they nest, the order is:
 //! a region's arbiter, the region table, the flights, a region's generation or tickets.
 
+mod backoff;
 mod commands;
 mod convoy;
 mod delivery;
 mod doubts;
 mod exchange;
+#[cfg(feature = "bloom")]
+mod filters;
 mod flights;
 mod forecast;
 mod intent;
 mod journal;
+mod limit;
 mod link;
 mod local;
 mod moves;
@@ -19,6 +23,7 @@ mod pending;
 mod pulse;
 mod regions;
 mod server;
+mod suspects;
 mod tags;
 
 use std::{
@@ -32,7 +37,10 @@ use tokio::sync::Notify;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use xxhash_rust::xxh3::xxh3_64;
 
+pub(crate) use backoff::Turn;
 pub(crate) use exchange::{Replies, round_trips};
+#[cfg(feature = "bloom")]
+pub(crate) use filters::Filter;
 pub(crate) use flights::{Boarding, Flight, Lead, Outcome};
 use forecast::Forecast;
 pub(crate) use intent::Intent;
@@ -40,12 +48,13 @@ pub(crate) use link::{Link, Routes};
 pub(crate) use local::Local;
 pub(crate) use moves::Loss;
 pub(crate) use pulse::Pulse;
-pub(crate) use regions::{Bound, Generations, RegionSpec, RegionState, Regions, Role};
+pub(crate) use regions::{Bound, Configured, Generations, RegionSpec, RegionState, Regions, Role};
 pub(crate) use server::{Server, bounded};
+pub(crate) use suspects::{Verdict, Verdicts, Watch};
 pub(crate) use tags::stripes;
 
 use crate::{
-    RegionStats, Stats,
+    Health, RegionStats, Stats,
     clock::Moment,
     codec::AnyCodec,
     executor::Executor,
@@ -74,6 +83,7 @@ pub(crate) struct Node {
     pub flights: flights::Flights,
     pub pending: pending::Pending,
     pub doubts: doubts::Doubts,
+    pub suspects: suspects::Suspects,
     pub counters: NodeCounters,
     /// Holds a token for each write, from before its body until it is in L2 or pending.
     pub writes: TaskTracker,
@@ -104,6 +114,7 @@ impl Node {
             flights: flights::Flights::default(),
             pending: pending::Pending::new(settings.outbox_capacity, partitions),
             doubts: doubts::Doubts::new(settings.outbox_capacity),
+            suspects: suspects::Suspects::default(),
             counters: NodeCounters::default(),
             writes: TaskTracker::new(),
             replay_now: Notify::new(),
@@ -131,8 +142,7 @@ impl Node {
 
     /// Shortens a TTL at random, to spread the ends of entries that are stored together.
     pub fn jittered(&self, region: &RegionState, ttl: Duration) -> Duration {
-        let draw = f64::from(u32::try_from(self.token().0 >> 32).unwrap_or_default());
-        ttl.saturating_sub(ttl.mul_f64(region.settings.ttl_jitter * draw / f64::from(u32::MAX)))
+        ttl.saturating_sub(ttl.mul_f64(region.settings.ttl_jitter * share(self.token())))
     }
 
     #[inline]
@@ -142,6 +152,7 @@ impl Node {
 
     pub fn close(&self) {
         self.closed.store(true, Relaxed);
+        self.suspects.clear();
     }
 
     /// Whether a read that starts `now` may use the answer behind `claim`.
@@ -188,8 +199,25 @@ impl Node {
             let list = if region.role == Role::Tag { &mut stats.tags } else { &mut stats.regions };
             list.insert(region.name, RegionStats { outbox_depth, ..region.stats() });
         }
-        let l2_up = !self.is_closed() && self.link.as_ref().is_some_and(Link::is_up);
-        Stats { l2_up, ..stats }
+        stats
+    }
+
+    pub fn health(&self) -> Health {
+        let (running, l2_up) = (!self.stopping.is_cancelled(), self.link.as_ref().map(Link::is_up));
+        let (l1_trusted, pending_writes) = (self.trust().holds_at(self.now()), self.pending.len());
+        Health {
+            running,
+            degraded: !running || l2_up == Some(false) || !l1_trusted,
+            l2_up: l2_up == Some(true) && !self.is_closed(),
+            l1_trusted,
+            pending_writes,
+        }
+    }
+
+    /// Whether to audit a hit. Threads share no memory for it.
+    pub fn samples(&self, region: &RegionState) -> bool {
+        let fraction = region.settings.audit;
+        fraction > 0.0 && share(draw(self.id.0, region.audit_draws.bump())) < fraction
     }
 }
 
@@ -200,11 +228,21 @@ pub(crate) struct Trust {
 }
 
 impl Trust {
+    /// Whether every write that a read at that moment has to see has been heard of.
+    pub fn holds_at(self, moment: Moment) -> bool {
+        moment < self.until
+    }
+
     /// Until then, every write that a read has to see is either heard of or in an answer from `began`.
     #[inline]
     pub fn ends(self, began: Moment) -> Moment {
         self.until.max(began + self.max_staleness)
     }
+}
+
+/// From 0 to below 1.
+fn share(draw: Token) -> f64 {
+    f64::from(u32::try_from(draw.0 >> 32).unwrap_or_default()) / (f64::from(u32::MAX) + 1.0)
 }
 
 fn draw(seed: u64, number: u64) -> Token {

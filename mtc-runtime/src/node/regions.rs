@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Forecast, Local};
+use super::{Forecast, Local, backoff::Backoff, limit::LoadLimit};
 use crate::{
     RegionStats,
     clock::Moment,
@@ -19,6 +19,7 @@ use crate::{
     protocol::{Id, Target, Token},
     settings::{Overrides, RegionSettings},
     stats::{Counter, RegionCounters, ThreadCounter},
+    telemetry::Histograms,
 };
 
 /// The part of a region's declaration that does not depend on its types.
@@ -46,6 +47,22 @@ impl RegionSpec {
         Self { name, role, overrides: Overrides::NONE, weighed: false, index: AtomicU32::new(0) }
     }
 
+    /// What is wrong with the region, given its `own` settings.
+    fn problem(&self, own: &Overrides) -> Option<&'static str> {
+        let local = self.role == Role::LocalOnly;
+        if self.name.trim().is_empty() {
+            Some("its name is empty")
+        } else if local && own.l2_only == Some(true) {
+            Some("`l2_only` leaves a `local_only` region no tier")
+        } else if local && own.l1_max_bytes.flatten().is_some() && !self.weighed {
+            Some("`l1_max_bytes` needs a `weigher` in a `local_only` region, which encodes nothing")
+        } else if local && own.audit > Some(0.0) && self.overrides.audit.is_none() {
+            Some("`audit` needs `.audit(0.0)` on a `local_only` region, to compare its values")
+        } else {
+            None
+        }
+    }
+
     fn assigned_index(&self) -> u32 {
         static NEXT: Mutex<u32> = Mutex::new(1);
         let mut next = NEXT.lock();
@@ -61,14 +78,18 @@ impl RegionSpec {
 #[derive(Clone)]
 pub(crate) struct Bound {
     pub state: Arc<RegionState>,
-    /// False for a declaration that cannot work. Its reads bypass the cache, and its writes
-    /// invalidate, for the sake of whoever else uses the name.
+    /// False for a declaration that is switched off or cannot work. Its reads bypass the cache, and its
+    /// writes invalidate, for the sake of whoever else uses the name.
     pub enabled: bool,
 }
+
+pub(crate) type Configured = HashMap<&'static str, Overrides>;
 
 pub(crate) struct Regions {
     app: String,
     defaults: RegionSettings,
+    /// By region name. They come before the region's own.
+    configured: Configured,
     has_l2: bool,
     l1_store: L1Factory,
     /// Page n has the indices from 2ⁿ on. Nothing in it ever moves, so a hit needs no guard.
@@ -77,9 +98,15 @@ pub(crate) struct Regions {
 }
 
 impl Regions {
-    pub fn new(app: &str, defaults: RegionSettings, has_l2: bool, l1_store: L1Factory) -> Self {
+    pub fn new(
+        app: &str,
+        defaults: RegionSettings,
+        configured: Configured,
+        has_l2: bool,
+        l1_store: L1Factory,
+    ) -> Self {
         let (by_index, by_id) = Default::default();
-        Self { app: app.to_owned(), defaults, has_l2, l1_store, by_index, by_id }
+        Self { app: app.to_owned(), defaults, configured, has_l2, l1_store, by_index, by_id }
     }
 
     #[inline]
@@ -120,33 +147,32 @@ impl Regions {
             if spec.role == Role::Tag { Id::tag_kind } else { Id::region }(&self.app, spec.name);
         let mut defaults = self.defaults;
         defaults.l2_only &= spec.role == Role::Shared;
-        let settings = spec.overrides.over(&defaults).checked(self.has_l2);
+        let configured = self.configured.get(spec.name).filter(|_| spec.role != Role::Tag);
+        let own = configured.map_or(spec.overrides, |configured| configured.or(&spec.overrides));
+        let settings = own.over(&defaults).checked(self.has_l2);
         let problem = if spec.role == Role::Tag {
             None
         } else if by_id.contains_key(&id) {
             Some("another region has the same name; rename one of them".to_owned())
-        } else if spec.role == Role::LocalOnly && spec.overrides.l2_only.is_some() {
-            Some("`l2_only` leaves a `local_only` region no tier".to_owned())
-        } else if spec.role == Role::LocalOnly
-            && spec.overrides.l1_max_bytes.is_some()
-            && !spec.weighed
-        {
-            Some(
-                "`l1_max_bytes` needs a `weigher` in a `local_only` region, which encodes nothing"
-                    .to_owned(),
-            )
-        } else if spec.name.trim().is_empty() {
-            Some("its name is empty".to_owned())
         } else {
-            settings.as_ref().err().map(|(name, problem)| format!("`{name}` {problem}"))
+            let unfit =
+                settings.as_ref().err().map(|(name, problem)| format!("`{name}` {problem}"));
+            spec.problem(&own).map(str::to_owned).or(unfit)
         };
         let state =
             by_id.entry(id).or_insert_with(|| self.create(spec, id, settings.unwrap_or(defaults)));
-        let bound = Bound { state: Arc::clone(state), enabled: problem.is_none() };
-        (place.get_or_init(|| bound), problem)
+        let enabled = problem.is_none() && state.settings.enabled;
+        (place.get_or_init(|| Bound { state: Arc::clone(state), enabled }), problem)
     }
 
-    fn create(&self, spec: &RegionSpec, id: Id, settings: RegionSettings) -> Arc<RegionState> {
+    fn create(&self, spec: &RegionSpec, id: Id, mut settings: RegionSettings) -> Arc<RegionState> {
+        if settings.sliding_ttl && self.has_l2 && spec.role == Role::Shared {
+            // L2 does not hear of L1's hits, so a hot key has to come back to it in time.
+            settings.l1_ttl = settings.l1_ttl.min(settings.ttl / 4);
+        }
+        if spec.role != Role::Shared && spec.overrides.audit.is_none() {
+            settings.audit = 0.0;
+        }
         let bounds = Bounds { entries: settings.l1_capacity, bytes: settings.l1_max_bytes };
         let l1 = (!settings.l2_only && spec.role != Role::Tag)
             .then(|| Shelf::new(bounds, &self.l1_store));
@@ -154,11 +180,16 @@ impl Regions {
             name: spec.name,
             role: spec.role,
             id,
+            unknown_row: Id::key(&self.app, spec.name, &[]),
             settings,
             local: Local::new(l1, &settings),
             counters: RegionCounters::default(),
+            histograms: Histograms::new(spec.name, spec.role),
             l1_hits: ThreadCounter::default(),
+            audit_draws: ThreadCounter::default(),
             forecast: Forecast::default(),
+            backoff: Backoff::default(),
+            limit: settings.max_loads.map(LoadLimit::new),
             load_nanos: Counter::default(),
             generations: Mutex::default(),
         })
@@ -177,11 +208,17 @@ pub(crate) struct RegionState {
     pub name: &'static str,
     pub role: Role,
     pub id: Id,
+    /// The id of no key. A write of it says that a row may have come whose key nobody knows.
+    pub unknown_row: Id,
     pub settings: RegionSettings,
     pub local: Local,
     pub counters: RegionCounters,
+    pub histograms: Histograms,
     pub l1_hits: ThreadCounter,
+    pub audit_draws: ThreadCounter,
     pub forecast: Forecast,
+    pub backoff: Backoff,
+    pub limit: Option<LoadLimit>,
     pub load_nanos: Counter,
     generations: Mutex<Generations>,
 }
@@ -254,6 +291,7 @@ impl RegionState {
         self.forecast.note_write(target.id());
         match target {
             Target::Region { .. } => self.begin_era(None),
+            Target::Key { key, .. } if key == self.unknown_row => self.local.void_filters(),
             Target::Key { key, .. } if self.local.revoke(key) => {
                 self.counters.l1_invalidations_applied.bump();
             }

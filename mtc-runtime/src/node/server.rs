@@ -93,7 +93,7 @@ impl Server {
         health.up || (!self.breaker && (health.term.is_some() || self.name().is_none()))
     }
 
-    /// One round trip, whatever the breaker says. Runs on the executor.
+    /// One round trip, whatever the breaker says. Runs in a task of the cache's.
     pub async fn send(&self, commands: &[Command], limit: Duration) -> Result<Vec<Reply>, L2Error> {
         let replies = bounded(limit, self.store.execute(commands)).await?;
         let complete = replies.len() == commands.len();

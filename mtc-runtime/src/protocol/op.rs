@@ -18,6 +18,8 @@ pub(crate) enum Op {
     },
     /// Extends a lease that still stands. An extension of zero releases it.
     Renew { lease: Token, lease_for: u64 },
+    /// Gives the value with this serial `ttl` to live from now, if that is more than it has.
+    Extend { serial: Token, ttl: u64 },
     /// Stores what a load found, if its lease still stands.
     Fill { lease: Token, found: bool, answer: Answer, settle: u64 },
     /// Reports a change in the database.

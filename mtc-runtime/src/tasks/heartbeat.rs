@@ -122,12 +122,6 @@ fn resume(node: &Arc<Node>, link: &Link, server: &Arc<Server>) {
     if link.partitions.count() > 1 {
         let routes = link.routes.load();
         let owned = routes.partitions_of(server);
-        let commands: Vec<_> =
-            owned.map(|partition| node.any_tag_command(link, partition)).collect();
-        let sender = Arc::clone(node);
-        node.executor.spawn(async move {
-            let (link, limit) = (sender.link.as_ref()?, sender.settings.l2_timeout);
-            Some(sender.exchange(link, &commands, sender.now(), limit).await)
-        });
+        node.send_unawaited(owned.map(|partition| node.any_tag_command(link, partition)).collect());
     }
 }

@@ -24,6 +24,8 @@ pub(crate) async fn start(node: &Arc<Node>, running: DropGuard) -> Result<(), St
     node.executor.spawn_main(run(Open(Arc::clone(node)), running));
     node.executor.spawn(keeper::run(Arc::clone(node)));
     node.executor.spawn(replayer::run(Arc::clone(node)));
+    #[cfg(feature = "metrics")]
+    node.executor.spawn(crate::telemetry::export(Arc::clone(node)));
     let Some(link) = &node.link else { return Ok(()) };
     for server in &link.routes.load().servers {
         serve(node, server, None);

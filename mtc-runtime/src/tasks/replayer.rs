@@ -24,6 +24,7 @@ pub(super) async fn run(node: Arc<Node>) {
             failing = outcome.is_err();
         }
         node.resolve_doubts(node.now()).await;
+        node.judge_suspects();
         for region in node.regions.all() {
             tidy(region, node.now());
         }
@@ -32,6 +33,7 @@ pub(super) async fn run(node: Arc<Node>) {
 
 fn tidy(region: Arc<RegionState>, now: Moment) {
     region.local.shelf.as_ref().map(Shelf::tidy);
+    region.backoff.tidy(now);
     if !region.local.take_sweep_if_due(now) {
         return;
     }

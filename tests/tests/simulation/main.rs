@@ -3,13 +3,16 @@
 //! `MTC_SEEDS=17..18` picks the seeds, and a single seed prints its history. The default is `0..1000`.
 
 mod faults;
+mod features;
 mod l1;
 mod network;
 mod repository;
 mod run;
 mod servers;
 
+use parking_lot::Mutex;
 use std::{
+    collections::BTreeMap,
     ops::Range,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
@@ -26,7 +29,7 @@ fn seeds() -> Range<u64> {
 fn the_promises_hold_for_every_seed() {
     let seeds = seeds();
     let (next, reads, hits) = (AtomicU64::new(seeds.start), AtomicU64::new(0), AtomicU64::new(0));
-    let handovers = AtomicU64::new(0);
+    let (handovers, counts) = (AtomicU64::new(0), Mutex::new(BTreeMap::<_, u64>::new()));
     let work = || {
         for seed in std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
             .take_while(|seed| *seed < seeds.end)
@@ -42,6 +45,9 @@ fn the_promises_hold_for_every_seed() {
                     Relaxed,
                 );
                 handovers.fetch_add(history.handovers as u64, Relaxed);
+                for (name, count) in &history.counts {
+                    *counts.lock().entry(*name).or_default() += count;
+                }
                 history.check()
             });
             if let Err(breach) = verdict {
@@ -58,6 +64,11 @@ fn the_promises_hold_for_every_seed() {
     let (reads, hits) = (reads.into_inner(), hits.into_inner());
     println!("seeds {seeds:?}: {reads} answers checked, {hits} of them from the cache");
     println!("{} handovers to a new primary", handovers.into_inner());
+    let counts = counts.into_inner();
+    println!("{counts:?}");
+    for (name, _) in features::COUNTS.iter().filter(|_| seeds.end - seeds.start >= 1_000) {
+        assert!(counts[name] > 0, "there were no {name}");
+    }
     assert!(hits > reads / 4, "a cache that answers so little proves nothing");
 }
 

@@ -24,7 +24,7 @@ pub struct Row {
     pub id: i64,
     pub version: i64,
     pub commit: usize,
-    exists: bool,
+    pub exists: bool,
 }
 
 pub struct Failure;
@@ -36,7 +36,7 @@ static SECRETS: Region<i64, Row> = Region::local_only("secret");
 static ROW: Tag<i64> = Tag::new("row");
 
 impl Sim {
-    fn row(&self, id: i64) -> Row {
+    pub fn row(&self, id: i64) -> Row {
         let world = self.world();
         let commits =
             world.history.commits.iter().enumerate().filter(|(_, commit)| commit.id == id);
@@ -60,7 +60,11 @@ pub struct Repository {
 }
 
 impl Repository {
-    async fn select(&self, ids: &[i64]) -> Result<Vec<Row>, Failure> {
+    pub fn new(sim: &Arc<Sim>, write: Option<usize>) -> Arc<Self> {
+        Arc::new(Self { sim: Arc::clone(sim), write, loaded: false.into() })
+    }
+
+    pub async fn select(&self, ids: &[i64]) -> Result<Vec<Row>, Failure> {
         self.loaded.store(true, Relaxed);
         self.sim.database_delay().await;
         let rows = ids.iter().map(|id| self.sim.row(*id)).collect();
@@ -97,6 +101,16 @@ impl Repository {
     #[cached_read(ROWS, key = id)]
     pub async fn find(&self, id: i64) -> Result<Option<Row>, Failure> {
         Ok(self.select(&[id]).await?.pop().filter(|row| row.exists))
+    }
+
+    #[cached_read(ROWS, key = id, background)]
+    pub async fn find_without_waiting(self: Arc<Self>, id: i64) -> Result<Option<Row>, Failure> {
+        self.find(id).await
+    }
+
+    #[cached_read(ROWS, key = id, min_version = version)]
+    pub async fn find_at_least(&self, id: i64, version: i64) -> Result<Option<Row>, Failure> {
+        self.find(id).await
     }
 
     #[cached_batch(ROWS, keys = ids, row_key = ret.id)]

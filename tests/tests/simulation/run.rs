@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 use futures_util::future::join_all;
-use mtc_runtime::Cache;
-use mtc_tests::history::{At, History, Read, Write};
+use mtc_runtime::{Cache, detect_stale};
+use mtc_tests::history::{At, History, Read, Terms, Write};
 use parking_lot::{Mutex, MutexGuard};
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    features::STALE_MS,
     l1::Fifo,
     network::{Directory, Link, Trouble},
     repository::{IDS, Repository},
@@ -33,6 +34,7 @@ pub struct Sim {
     slow_network: f64,
     slow_database: f64,
     failure: f64,
+    pub features: bool,
     pub locks: [tokio::sync::Mutex<()>; IDS.len()],
     world: Mutex<World>,
 }
@@ -58,7 +60,7 @@ pub struct World {
 #[derive(Clone)]
 pub struct Node {
     pub number: usize,
-    cache: Cache,
+    pub cache: Cache,
     pub dead: CancellationToken,
 }
 
@@ -86,7 +88,15 @@ pub fn simulate(seed: u64) -> History {
             running,
         });
         let (start, locks) = (Instant::now(), Default::default());
-        let sim = Arc::new(Sim { start, slow_network, slow_database, failure, locks, world });
+        let sim = Arc::new(Sim {
+            start,
+            slow_network,
+            slow_database,
+            failure,
+            features: seed % 2 == 1,
+            locks,
+            world,
+        });
         timeout(Duration::from_mins(10), sim.run()).await.expect("the run does not end");
         // The nodes hold the simulation, and it holds them.
         sim.world().alive.clear();
@@ -151,6 +161,8 @@ impl Sim {
         for _ in 0..3 {
             self.start_node().await;
         }
+        // Time for the existence filters, while row 0 is still absent.
+        self.wait(if self.features { 5_500 } else { 0 }).await;
         let watcher = tokio::spawn(Arc::clone(self).watch_replays());
         let calm = CancellationToken::new();
         let faults = tokio::spawn(Arc::clone(self).cause_faults(calm.clone()));
@@ -169,6 +181,7 @@ impl Sim {
             for (how, id) in (0..5).flat_map(|how| IDS.map(|id| (how, id))) {
                 node.cache.scope(self.read(node, how, &[id])).await;
             }
+            self.add_counts(node);
         }
     }
 
@@ -187,8 +200,12 @@ impl Sim {
             .l1_capacity(self.number(2..8))
             .outbox_capacity([2, 99, 99][self.number(0..3) as usize]);
         let builder = if self.chance(0.15) { builder.l2_only() } else { builder };
-        let node =
-            Node { number, cache: builder.build().await.unwrap(), dead: CancellationToken::new() };
+        let node = Node {
+            number,
+            cache: self.with_features(builder).build().await.unwrap(),
+            dead: CancellationToken::new(),
+        };
+        self.maybe_keep_filter(&node);
         self.world().alive.push(node);
     }
 
@@ -200,8 +217,10 @@ impl Sim {
             let mut ids = IDS.to_vec();
             self.world().random.shuffle(&mut ids);
             ids.truncate(self.number(1..4) as usize);
-            if self.chance(0.75) {
-                let how = self.number(0..8);
+            if self.features && self.chance(0.03) {
+                self.unless_cancelled(&node, self.survey(self.chance(0.5))).await;
+            } else if self.chance(0.75) {
+                let how = self.number(0..if self.features { 11 } else { 8 });
                 self.unless_cancelled(&node, self.read(&node, how, &ids)).await;
             } else {
                 self.write(&node, &ids).await;
@@ -216,14 +235,32 @@ impl Sim {
     }
 
     async fn read(self: &Arc<Self>, node: &Node, how: u64, ids: &[i64]) {
-        let repository = Repository { sim: Arc::clone(self), write: None, loaded: false.into() };
-        let (id, began) = (ids[0], self.now());
-        let (how, ids, rows) = match how {
-            0 => ("batch", ids, repository.find_many(ids).await),
-            1 => ("page", &ids[..1], repository.page(id).await.map(Vec::from_iter)),
-            2 => ("token", &ids[..1], repository.token(id).await.map(Vec::from_iter)),
-            3 => ("secret", &ids[..1], repository.secret(id).await.map(Vec::from_iter)),
-            _ => ("find", &ids[..1], repository.find(id).await.map(Vec::from_iter)),
+        let (repository, id, began) = (Repository::new(self, None), ids[0], self.now());
+        let (one, latest) = (&ids[..1], self.row(id));
+        let reading = async {
+            match how {
+                0 => ("batch", ids, repository.find_many(ids).await),
+                1 => ("page", one, repository.page(id).await.map(Vec::from_iter)),
+                2 => ("token", one, repository.token(id).await.map(Vec::from_iter)),
+                3 => ("secret", one, repository.secret(id).await.map(Vec::from_iter)),
+                8 => (
+                    "at least",
+                    one,
+                    repository.find_at_least(id, latest.version).await.map(Vec::from_iter),
+                ),
+                9.. => (
+                    "background",
+                    one,
+                    Arc::clone(&repository).find_without_waiting(id).await.map(Vec::from_iter),
+                ),
+                _ => ("find", one, repository.find(id).await.map(Vec::from_iter)),
+            }
+        };
+        let ((how, ids, rows), stale) = detect_stale(reading).await;
+        let terms = match how {
+            "at least" if !stale => Terms::AtLeast(latest.commit),
+            _ if stale => Terms::Stale(STALE_MS),
+            _ => Terms::Usual,
         };
         let (ended, loaded) = (self.now(), repository.loaded.load(Relaxed));
         assert!(
@@ -240,6 +277,7 @@ impl Sim {
                 ended,
                 saw,
                 loaded,
+                terms,
             });
         }
     }
@@ -252,8 +290,7 @@ impl Sim {
             reached: None,
         });
         self.world().running.push(write);
-        let repository =
-            Repository { sim: Arc::clone(self), write: Some(write), loaded: false.into() };
+        let repository = Repository::new(self, Some(write));
         let call = async {
             match self.number(0..20) {
                 0..10 => repository.save(ids[0]).await.map(drop),

@@ -1,26 +1,35 @@
 //! Every test that can share a process. None installs a cache or a log subscriber.
 
 mod access;
+mod audit;
 mod bad_input;
 mod batches;
 mod clear;
+mod config;
 mod contract;
 mod durable;
 mod expiry;
+mod filter;
 mod flights;
+mod inspect;
 mod l1;
+mod load_limit;
 mod local_only;
+mod min_version;
 mod not_found;
 mod options;
 mod outcomes;
 mod promises;
+mod refresh;
 mod replay;
 mod rules;
 mod runtimes;
 mod secondary_keys;
 mod settings;
 mod shutdown;
+mod stale;
 mod tags;
 mod tls;
 mod transactions;
+mod warm;
 mod wire;

@@ -117,5 +117,5 @@ async fn what_cannot_work_is_refused_with_its_cause() {
         assert!(error.contains(cause) && !error.contains("hunter2"), "{error}");
     }
     // The server hangs up, which may or may not leave time to read its alert.
-    assert!(!trusting().build().await.is_ok_and(|cache| cache.stats().l2_up));
+    assert!(!trusting().build().await.is_ok_and(|cache| cache.health().l2_up));
 }

@@ -23,7 +23,7 @@ async fn one_sentinel_leads_to_the_others_and_a_minority_of_them_is_not_believed
 
     // The others may be failing over on the far side of a partition.
     deployment.sentinels[1].stop();
-    until("the doubt", || !a.cache.stats().l2_up).await;
+    until("the doubt", || !a.cache.health().l2_up).await;
     while site.loads(&a).await < 300 {}
     deployment.sentinels[1].restart();
     a.replayed().await;
@@ -57,7 +57,7 @@ async fn writes_that_a_deposed_primary_took_are_sent_again() {
     }
     laggard.replayed().await;
     point_to(&sentinel, &new);
-    until("the doubt", || !laggard.cache.stats().l2_up).await;
+    until("the doubt", || !laggard.cache.health().l2_up).await;
     heard(&ahead, 300).await;
     assert_eq!(site.loads(&ahead).await, 300);
     until("the end of the old connections", || old.clients() == 0).await;

@@ -36,7 +36,7 @@ async fn a_server_that_is_demoted_and_promoted_again_brings_no_old_value_back() 
     a.cache.shutdown().await;
 
     replicate(&other, &server).await;
-    until("the idle node's breaker", || !idle.cache.stats().l2_up).await;
+    until("the idle node's breaker", || !idle.cache.health().l2_up).await;
     server.run("REPLICAOF NO ONE");
     idle.replayed().await;
     assert_eq!((server.entry_keys().len(), site.loads(&idle).await), (300, 300));

@@ -2,14 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Fetch, Stage, Wanted};
+use super::{Fetch, Stage, Wanted, audit::Cached, open::Opened};
 use crate::{
-    call::weigh,
     clock::{Moment, millis},
-    l1::{Claim, Held, Row},
+    l1::Held,
     l2::{Command, Glance, Reply},
-    node::{Few, Link, Replies, stripes},
+    node::{Few, Link, Replies},
     protocol::{Envelope, Id, Op, State, Token},
+    telemetry::Tier,
 };
 
 fn listed_tags(reply: &Reply) -> impl Iterator<Item = Id> + use<> {
@@ -29,9 +29,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     ) {
         // A token is asked for once, or a late request could bring back a lease that a write revoked.
         let lease = (!yielding).then(|| Token(own_rank << 32 | self.node.token().0 >> 32));
-        let mut partitions: Few<_> = places.iter().map(|place| self.partition(*place)).collect();
-        partitions.sort_unstable();
-        partitions.dedup();
+        let partitions = self.partitions(places);
         let (ids, mut commands) = self.generation_commands(link, &partitions, places.len());
         self.add_reads(link, places, lease, &mut commands);
         let keys = places.iter().map(|place| self.wanted[*place].id);
@@ -58,7 +56,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         self.note_generations(&ids, generations);
         let out_of_reach = self.ask_for_listed_tags(link, entries).await;
 
-        let mut holder_failed = false;
+        let (mut holder_failed, mut extensions) = (false, Vec::new());
         for (&place, reply) in places.iter().zip(entries) {
             let mut needed = self.tags.iter().flatten().copied().chain([self.part(place)]);
             let reached = needed.all(|id| self.generations.contains_key(&id));
@@ -66,11 +64,24 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 !out_of_reach.is_empty()
                     && listed_tags(reply).any(|tag| out_of_reach.contains(&tag))
             };
-            match reply.as_ref().filter(|reply| reached && !lost_tag(reply)) {
-                Some(reply) => holder_failed |= self.sort(place, reply, (asked, now), yielding),
-                None => self.do_without_l2(place, reply.is_some()),
+            let Some(reply) = reply.as_ref().filter(|reply| reached && !lost_tag(reply)) else {
+                self.do_without_l2(place, reply.is_some());
+                continue;
+            };
+            let opened = self.open(place, reply, asked);
+            match opened.and_then(|opened| Some((self.hold(place, reply, &opened, now)?, opened))) {
+                Some((held, opened @ Opened { expired: false, .. })) => {
+                    extensions.extend(self.extension(link, place, reply, &opened, asked));
+                    let due = !yielding && self.is_due(reply, &opened, asked);
+                    self.hit(place, reply, held, due);
+                }
+                stale => {
+                    self.note_stale(place, reply, stale.map(|(held, _)| held));
+                    holder_failed |= self.miss(place, reply, yielding);
+                }
             }
         }
+        self.node.send_unawaited(extensions);
         self.failures_seen += u32::from(holder_failed);
         if foreseeable {
             let mut leased = entries.iter().flatten().filter(|reply| reply.granted).peekable();
@@ -81,7 +92,28 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         }
     }
 
-    fn partition(&self, place: usize) -> usize {
+    /// The entries as they are, in one round trip with their generations.
+    pub(super) async fn peek(&mut self, link: &Link, places: &[usize]) -> Replies {
+        let (ids, mut commands) =
+            self.generation_commands(link, &self.partitions(places), places.len());
+        self.add_reads(link, places, None, &mut commands);
+        for command in &mut commands {
+            command.glance = Some(Glance::Get);
+        }
+        let mut replies = self.send(commands).await;
+        let entries = replies.split_off(ids.len());
+        self.note_generations(&ids, &replies);
+        entries
+    }
+
+    fn partitions(&self, places: &[usize]) -> Few<usize> {
+        let mut partitions: Few<_> = places.iter().map(|place| self.partition(*place)).collect();
+        partitions.sort_unstable();
+        partitions.dedup();
+        partitions
+    }
+
+    pub(super) fn partition(&self, place: usize) -> usize {
         self.node.partitions.of(self.wanted[place].id)
     }
 
@@ -137,7 +169,11 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
 
     /// One round trip, from the time that the call has left.
     pub(super) async fn send(&mut self, commands: Vec<Command>) -> Replies {
+        let budget = self.budget;
         let replies = self.node.ask(commands, self.began, &mut self.budget).await;
+        if self.budget < budget || replies.iter().any(Option::is_some) {
+            self.state.histograms.l2(budget.saturating_sub(self.budget));
+        }
         self.as_of =
             replies.iter().flatten().map(|reply| reply.as_of).fold(self.as_of, Moment::min);
         replies
@@ -168,7 +204,11 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     }
 
     /// Gives those that L2 did not answer for.
-    async fn ask_for_listed_tags(&mut self, link: &Link, entries: &[Option<Reply>]) -> Vec<Id> {
+    pub(super) async fn ask_for_listed_tags(
+        &mut self,
+        link: &Link,
+        entries: &[Option<Reply>],
+    ) -> Vec<Id> {
         let mut tags = self.unknown(entries.iter().flatten().flat_map(listed_tags));
         if !tags.is_empty() {
             let commands =
@@ -183,22 +223,52 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     /// How long a tag's generation has to last, as far as the call knows.
     pub(super) fn tag_life(&self) -> Duration {
         self.options.ttl_left(self.began).unwrap_or_default().max(self.state.settings.ttl)
+            + self.state.settings.stale_if_error
     }
 
-    /// Moves a key on by its entry. Tells whether a load has come to nothing for this call: one holder
-    /// has left its lease to another, or one answer of no use has replaced another.
-    fn sort(
-        &mut self,
-        place: usize,
-        reply: &Reply,
-        times: (Moment, Moment),
-        yielding: bool,
-    ) -> bool {
-        if let Some(held) = self.open(place, reply, times) {
-            self.state.counters.l2_hits.bump();
-            self.keep(place, held);
-            return false;
+    /// Answers a key, and its waiters. For one that is `due`, the call goes on to take the lease, which
+    /// leaves the entry to other readers, unless another call has it.
+    fn hit(&mut self, place: usize, reply: &Reply, held: Held, due: bool) {
+        let (record, row) = (&reply.record, Arc::clone(&held.row));
+        let asked_before = self.wanted[place].unusable == record.serial;
+        if due && asked_before && reply.granted {
+            self.wanted[place].stage = Stage::Load(Some(record.lease));
+            return;
         }
+        self.state.counters.l2_hits.add((!asked_before).into());
+        self.trace.answered_by(Tier::L2);
+        let cached = Cached {
+            version: held.version,
+            tags: held.tags.clone().map(|tags| (tags, held.claim.tag_writes)),
+            settled: record.settles_at <= reply.now,
+        };
+        self.keep(place, held);
+        let free = reply.granted || record.lease == Token::NONE;
+        if due && free && !asked_before && !self.is_reconciling() && self.has_turn(place) {
+            let wanted = &mut self.wanted[place];
+            (wanted.spare, wanted.audit, wanted.unusable) = (Some(row), None, record.serial);
+            wanted.stage =
+                if reply.granted { Stage::Load(Some(record.lease)) } else { Stage::Open };
+        } else {
+            self.audit_answer(place, cached);
+        }
+    }
+
+    /// Keeps an expired value at hand. If L2 has something else, L1's copy has been replaced.
+    fn note_stale(&mut self, place: usize, reply: &Reply, stale: Option<Held>) {
+        let (wanted, local) = (&mut self.wanted[place], &self.state.local);
+        match &stale {
+            _ if self.state.settings.stale_if_error.is_zero() => {}
+            Some(held) => _ = local.fill(wanted.slot, held, self.node.now()),
+            None if reply.record.state == State::Absent => {}
+            None => _ = local.shelf.as_ref().map(|shelf| shelf.remove(wanted.id.short())),
+        }
+        wanted.stale = stale.map(Box::new);
+    }
+
+    /// Moves a key on whose entry is of no use. Tells whether a load has come to nothing for this call:
+    /// one holder has left its lease to another, or one answer of no use has replaced another.
+    fn miss(&mut self, place: usize, reply: &Reply, yielding: bool) -> bool {
         let (record, wanted) = (&reply.record, &mut self.wanted[place]);
         let replaced =
             record.state.answers() && ![Token::NONE, record.serial].contains(&wanted.unusable);
@@ -213,48 +283,5 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         let before = std::mem::replace(&mut wanted.stage, next);
         replaced
             || matches!((before, &wanted.stage), (Stage::Blocked(old), Stage::Blocked(new)) if old != *new)
-    }
-
-    /// `None` unless the record is an answer from since the last write of its region and of each of
-    /// its tags, that this build can read. It was `asked` for at one moment, and had come by `now`.
-    pub(super) fn open(
-        &self,
-        place: usize,
-        reply: &Reply,
-        (asked, now): (Moment, Moment),
-    ) -> Option<Held> {
-        let record = &reply.record;
-        let current = |id, generation| self.generations.get(&id) == Some(&generation);
-        if !record.state.answers() || !current(self.part(place), record.generation) {
-            return None;
-        }
-        let (Envelope { not_after, tags }, sealed) = Envelope::open(&record.body)?;
-        let mut until =
-            asked + Duration::from_millis(record.answers_until.saturating_sub(reply.now));
-        if let Some(not_after) = not_after {
-            let left = not_after.checked_sub(self.node.executor.clock.wall() + 1)?;
-            until = until.min(self.node.now() + Duration::from_millis(left));
-        }
-        let valid = tags.iter().flatten().all(|&(tag, generation)| current(tag, generation));
-        if !valid {
-            return None;
-        }
-        let value = match record.state {
-            State::Value => Some((self.region.sealer.as_ref()?.open)(&self.node.codec, sealed)?),
-            _ => None,
-        };
-        let wanted = &self.wanted[place];
-        let claim = wanted.flight.as_ref()?.claim.clone();
-        let held = Held {
-            bytes: weigh(&self.node, &self.state, self.region, value.as_ref(), sealed),
-            timed: not_after.is_some(),
-            claim: Claim { began: claim.began.min(self.as_of), ..claim },
-            expires: until.min(now + self.state.settings.l1_ttl),
-            state: record.state,
-            version: record.version,
-            row: Arc::new(Row { key: wanted.key.clone(), value }),
-            tags: tags.map(|tags| stripes(tags.into_iter().map(|(tag, _)| tag))),
-        };
-        self.options.accepts(held.traits()).then_some(held)
     }
 }

@@ -34,7 +34,11 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             if self.ask_until_settled(link).await == Lookup::Yielded {
                 return Lookup::Yielded;
             }
-            for wanted in &self.wanted {
+            for place in self.places(|stage| matches!(stage, Stage::Open | Stage::Load(None))) {
+                // Without the lease, every node would refresh it.
+                self.take_spare(place);
+            }
+            for wanted in self.wanted.iter().filter(|wanted| wanted.spare.is_none()) {
                 match wanted.stage {
                     Stage::Load(None) if wanted.unreached => {
                         self.state.counters.l2_read_failures.bump();
@@ -69,6 +73,10 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             if !asking.is_empty() {
                 self.ask(link, &asking, own_rank, yielding).await;
             }
+            for place in self.places(|stage| matches!(stage, Stage::Blocked(_))) {
+                self.take_spare(place);
+            }
+            self.spare_the_database();
             let in_time = !self.wanted.iter().any(|wanted| wanted.unreached);
             // A wait for a load is not a wait for L2.
             let budget = if in_time { budget } else { self.budget };
@@ -92,7 +100,11 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             if yielding || first_blocker <= own_rank || pause >= YIELDING_PAUSE {
                 yielding |= self.yield_unblocked(yielding);
             }
-            self.node.executor.sleep(pause).await;
+            let left = self.overdue_at().map(|at| at.since(self.node.now()));
+            self.node
+                .executor
+                .sleep(left.filter(|left| !left.is_zero()).map_or(pause, |left| left.min(pause)))
+                .await;
             pause = LONGEST_PAUSE.min(2 * pause);
             self.budget = budget;
         }

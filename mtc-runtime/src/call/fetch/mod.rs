@@ -1,31 +1,45 @@
 //! What a read does about the keys that L1 cannot answer, be they one or many.
 //!
-//! It waits for other calls' flights (here), asks L2 (`lookup`, in rounds of `ask`), and after the body stores what that
-//! found (`store`).
+//! It looks at L1 more closely (`second_look`), waits for other calls' flights (here), asks L2 (`lookup`,
+//! in rounds of `ask`), runs the body (`load`), and stores what that found (`store`). A key may have
+//! another answer meanwhile, which the call is refreshing, may serve stale (`fallback`) or is checking
+//! (`audit`).
 
 mod ask;
+mod audit;
+mod fallback;
+#[cfg(feature = "bloom")]
+mod filter;
+mod inspect;
+mod load;
 mod lookup;
+mod open;
+mod second_look;
 mod store;
 
 use foldhash::HashMap;
 use futures_util::future::join_all;
 use smallvec::SmallVec;
 use std::{hash::Hash, sync::Arc, time::Duration};
+use tokio::sync::OwnedSemaphorePermit;
+use tracing::Span;
 
-use self::lookup::Lookup;
-use super::{Options, hit::is_usable, key_id, tag_ids};
+use self::{audit::Audit, lookup::Lookup};
+use super::{Options, key_id, tag_ids};
 use crate::{
     Region,
-    clock::{Moment, nanos},
-    l1::{Facts, Held, Row, SharedRow},
+    clock::Moment,
+    executor::Timer,
+    l1::{Held, Row, SharedRow},
     node::{Boarding, Few, Flight, Lead, Node, Outcome, Pulse, RegionState, stripes},
     protocol::{Id, Token},
+    telemetry::{Tier, Trace},
 };
 
 /// How many loads a call sees fail before it runs its own beside any others.
 const MOST_FAILURES: u32 = 2;
 
-pub(super) struct Fetch<K: 'static, V: 'static> {
+pub(crate) struct Fetch<K: 'static, V: 'static> {
     pub node: Arc<Node>,
     pub state: Arc<RegionState>,
     region: &'static Region<K, V>,
@@ -45,6 +59,14 @@ pub(super) struct Fetch<K: 'static, V: 'static> {
     load_ended: Moment,
     failures_seen: u32,
     blocking: bool,
+    /// Whether the call also has a key that is never cached, and so has to run its body.
+    has_strangers: bool,
+    /// Whether its tags can be cached, once it has its options.
+    cacheable: Option<bool>,
+    permit: Option<OwnedSemaphorePermit>,
+    /// Ends at `load_deadline`.
+    timer: Option<Timer>,
+    trace: Trace,
 }
 
 struct Wanted<K> {
@@ -58,6 +80,13 @@ struct Wanted<K> {
     unusable: Token,
     /// Whether L2 has failed to answer for it.
     unreached: bool,
+    /// A valid answer, which the call is refreshing or auditing.
+    spare: Option<SharedRow>,
+    /// An expired value from L2.
+    stale: Option<Box<Held>>,
+    /// Whether it is this call's turn to load the key again after a failure.
+    retrying: bool,
+    audit: Option<Box<Audit>>,
     /// What the body found.
     loaded: Option<Box<store::Loaded>>,
 }
@@ -68,6 +97,8 @@ enum Stage {
     Blocked(Token),
     /// The body has to load it, and may store it under this lease. Without one it bypasses L2.
     Load(Option<Token>),
+    /// The body has to load it for an audit.
+    Audit,
     Answered(SharedRow),
 }
 
@@ -77,6 +108,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         node: &Arc<Node>,
         state: &Arc<RegionState>,
         region: &'static Region<K, V>,
+        span: Span,
     ) -> Box<Self> {
         state.local.prepare::<K, V>();
         let began = node.now();
@@ -96,19 +128,27 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             load_ended: began,
             failures_seen: 0,
             blocking: false,
+            has_strangers: false,
+            cacheable: None,
+            permit: None,
+            timer: None,
+            trace: Trace::new(span),
         })
     }
 
     /// Adds a key, unless it is one that is never cached.
     #[inline(never)]
-    pub fn want(&mut self, key: K) -> bool
+    pub fn want(&mut self, key: K, audited: bool) -> bool
     where
         K: Hash,
     {
         let slot = self.state.local.slot::<K, _>(&key);
-        let Some(id) = key_id(&self.node, &self.state, self.region, &key) else { return false };
+        let Some(id) = key_id(&self.node, &self.state, self.region, &key) else {
+            self.has_strangers = true;
+            return false;
+        };
         let (stage, unusable) = (Stage::Open, Token::NONE);
-        self.wanted.push(Wanted {
+        let wanted = Wanted {
             key,
             id,
             slot,
@@ -116,9 +156,18 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             stage,
             unusable,
             unreached: false,
+            spare: None,
+            stale: None,
+            retrying: false,
+            audit: audited.then(|| self.begin_audit(id)).flatten(),
             loaded: None,
-        });
+        };
+        self.wanted.push(wanted);
         true
+    }
+
+    pub fn note_hit(&mut self) {
+        self.trace.answered_by(Tier::L1);
     }
 
     pub fn len(&self) -> usize {
@@ -148,7 +197,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     #[expect(clippy::option_option, reason = "no answer is not the answer that there is no row")]
     pub fn take_answer(&mut self, place: usize) -> Option<Option<V>> {
         let wanted = &mut self.wanted[place];
-        wanted.flight = None;
+        (wanted.flight, wanted.spare) = (None, None);
         let Stage::Answered(row) = std::mem::replace(&mut wanted.stage, Stage::Open) else {
             return None;
         };
@@ -156,16 +205,30 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         Some(row.map_or_else(|shared| shared.value.clone(), |row| row.value))
     }
 
-    /// Leaves each key answered or ready for the body. False if the call's tags cannot be cached.
-    pub async fn resolve(&mut self, options: &Options) -> bool {
+    /// Takes the call's options, once. False if its tags cannot be cached.
+    pub fn prepare(&mut self, options: &Options) -> bool {
+        if let Some(cacheable) = self.cacheable {
+            return cacheable;
+        }
         self.options = options.clone();
         self.options.start_ttl(self.began);
-        if let Some(labels) = self.options.tags.take() {
-            self.tags = tag_ids(&self.node, &self.state, &[], &labels);
-            if self.tags.is_none() {
-                return false;
-            }
+        let labels = self.options.tags.take();
+        self.tags =
+            labels.as_ref().and_then(|labels| tag_ids(&self.node, &self.state, &[], labels));
+        let cacheable = labels.is_none() || self.tags.is_some();
+        if cacheable {
+            self.look_ahead();
         }
+        *self.cacheable.insert(cacheable)
+    }
+
+    /// Leaves each key answered or ready for the body. False if the call's tags cannot be cached.
+    pub async fn resolve(&mut self, options: &Options) -> bool {
+        if !self.prepare(options) {
+            return false;
+        }
+        #[cfg(feature = "bloom")]
+        self.filter().await;
         loop {
             self.join_or_lead().await;
             let Some(pulse) = self.lead.as_ref().map(|lead| Arc::clone(&lead.crew.pulse)) else {
@@ -176,10 +239,11 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 break;
             }
             self.lead = None;
-            for place in self.places(|stage| !matches!(stage, Stage::Answered(_))) {
+            for place in self.places(|stage| !matches!(stage, Stage::Answered(_) | Stage::Audit)) {
                 self.wanted[place].stage = Stage::Open;
             }
         }
+        self.wait_for_room().await;
         self.load_began = self.node.now();
         true
     }
@@ -201,10 +265,15 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         (0..self.wanted.len()).filter(|place| wanted(&self.wanted[*place].stage)).collect()
     }
 
+    fn unanswered(&self) -> Few<usize> {
+        self.places(|stage| !matches!(stage, Stage::Answered(_)))
+    }
+
     /// The body runs once, so a call has to see others' flights through before it starts its own.
     async fn join_or_lead(&mut self) {
         let tags = self.tags.as_ref().map(|tags| stripes(tags.iter().copied()));
         loop {
+            self.spare_the_database();
             let open = self.places(|stage| matches!(stage, Stage::Open));
             if open.is_empty() {
                 return;
@@ -228,7 +297,8 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         }
     }
 
-    async fn wait_for(&mut self, joined: Vec<(usize, Arc<Flight>)>) {
+    async fn wait_for(&mut self, mut joined: Vec<(usize, Arc<Flight>)>) {
+        joined.retain(|(place, _)| !self.take_spare(*place));
         let node = Arc::clone(&self.node);
         let (now, tag_writes) = (node.now(), node.tags.count());
         let flights = joined.iter().map(|(_, flight)| flight);
@@ -237,7 +307,12 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             node.end_flights(&stuck.cloned().collect::<Vec<_>>(), &Outcome::Abandoned);
         }
         let outcomes = join_all(flights.map(|flight| flight.outcome.wait()));
-        let mut failed = node.executor.within(self.deadline().since(now), outcomes).await.is_none();
+        let until =
+            self.deadline().min(self.overdue_at().filter(|at| now < *at).unwrap_or(Moment::NEVER));
+        let timed_out = node.executor.within(until.since(now), outcomes).await.is_none();
+        // The call has only stopped to see whether it can do without.
+        let interrupted = timed_out && until < self.deadline() && until <= node.now();
+        let mut failed = timed_out && !interrupted;
         for (place, flight) in &joined {
             // The flight's own tags, TTL and age were not known when this call joined it.
             let fresh = |held: &Held| {
@@ -245,39 +320,20 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 (since == tag_writes || node.tags.untouched(held.tags.as_ref(), since))
                     && now <= held.expires
                     && now < node.trust().ends(held.claim.began)
-                    && self.options.accepts(held.traits())
+                    && self.options.accepts(held.traits(), held.version)
             };
             match flight.outcome.get() {
                 Some(Outcome::Answered(held)) if fresh(held) => {
                     self.state.counters.coalesced.bump();
+                    self.trace.answered_by(Tier::Shared);
                     self.wanted[*place].stage = Stage::Answered(Arc::clone(&held.row));
                 }
                 Some(Outcome::Abandoned) => {}
+                None if interrupted => {}
                 _ => failed = true,
             }
         }
         self.failures_seen += u32::from(failed);
-    }
-
-    /// A flight may have ended between this call's look at L1 and its boarding.
-    ///
-    /// The entry may be one that a write is just removing, which has not revoked this call's newer
-    /// ticket. So it is not for those who join later, and they look for themselves.
-    fn take_what_came_meanwhile(&mut self) {
-        let Some(l1) = &self.state.local.shelf else { return };
-        let trust = self.node.trust();
-        for wanted in self.wanted.iter_mut().filter(|wanted| matches!(wanted.stage, Stage::Open)) {
-            let copy = |facts: &Facts, row: &Row<K, V>| {
-                (row.key == wanted.key
-                    && is_usable(&self.node, &self.state, trust, facts, &self.options))
-                .then(|| row.clone())
-            };
-            if let Some(row) = l1.peek(wanted.slot, copy) {
-                self.state.counters.coalesced.bump();
-                wanted.stage = Stage::Answered(Arc::new(row));
-                self.node.end_flights(wanted.flight.as_slice(), &Outcome::Abandoned);
-            }
-        }
     }
 
     /// Answers a key that this call leads, and with it the key's waiters.
@@ -299,19 +355,6 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 && self.state.local.fill(slot, &held, self.node.now()),
         );
         self.share(place, held);
-    }
-
-    pub fn pulse(&self) -> Option<&Pulse> {
-        self.lead.as_ref().map(|lead| &*lead.crew.pulse)
-    }
-
-    pub fn load_ended(&mut self, succeeded: bool) {
-        self.load_ended = self.node.now();
-        self.state.load_nanos.add(nanos(self.load_ended.since(self.load_began)));
-        if !succeeded {
-            self.state.counters.loads_error.bump();
-            self.give_up();
-        }
     }
 
     /// There is nothing to store or to share.

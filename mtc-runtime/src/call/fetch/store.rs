@@ -16,6 +16,7 @@ use crate::{
     l2::{Command, Reply},
     node::{Link, Pulse, stripes},
     protocol::{Answer, Envelope, Id, Op, State},
+    telemetry::Tier,
 };
 
 /// One key's answer from the body.
@@ -52,12 +53,20 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         value: Option<V>,
         with_ret: impl FnOnce(&V, &mut Options),
     ) {
-        let (node, state) = (&self.node, &self.state);
         let mut options = self.options.clone();
         if let Some(value) = &value {
             with_ret(value, &mut options);
             options.start_ttl(self.load_ended);
         }
+        let version = options.version_of(self.region, value.as_ref()).filter(|_| value.is_some());
+        self.conclude_audit(place, value.as_ref(), version);
+        let audited = matches!(self.wanted[place].stage, Stage::Answered(_));
+        if !audited {
+            self.state.counters.refreshes.add(self.wanted[place].spare.take().is_some().into());
+            self.state.backoff.succeeded(self.wanted[place].id);
+            self.trace.answered_by(Tier::Load);
+        }
+        let (node, state) = (&self.node, &self.state);
         let (now, found) = (node.now(), value.is_some());
         let ttl = options.ttl_left(now).unwrap_or(state.settings.ttl);
         let ttl =
@@ -68,26 +77,28 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         };
         // It may have ended long before, and so before a waiter came.
         let ended = found && ttl.is_zero();
-        let fate = if !options.when || ended || (options.tags.is_some() && tags.is_none()) {
-            Fate::Withhold
-        } else {
-            match value
-                .as_ref()
-                .map_or(Ok(Bytes::new()), |value| seal(node, state, self.region, value))
-            {
-                _ if ttl.is_zero() => Fate::Share,
-                Ok(sealed) => Fate::Send(sealed),
-                Err(Unstorable::TooLarge) => Fate::Share,
-                Err(_) => Fate::Keep,
-            }
-        };
+        let fate =
+            if audited || !options.when || ended || (options.tags.is_some() && tags.is_none()) {
+                Fate::Withhold
+            } else {
+                match value
+                    .as_ref()
+                    .map_or(Ok(Bytes::new()), |value| seal(node, state, self.region, value))
+                {
+                    // A row that is older than the caller knows it to be is from a replica that is behind.
+                    _ if ttl.is_zero() || (found && !options.reaches(version)) => Fate::Share,
+                    Ok(sealed) => Fate::Send(sealed),
+                    Err(Unstorable::TooLarge) => Fate::Share,
+                    Err(_) => Fate::Keep,
+                }
+            };
         if found { &state.counters.loads_value } else { &state.counters.loads_none }.bump();
         let sealed = if let Fate::Send(sealed) = &fate { &sealed[..] } else { &[] };
         let wanted = &mut self.wanted[place];
         wanted.loaded = Some(Box::new(Loaded {
             bytes: weigh(node, state, self.region, value.as_ref(), sealed),
             state: if found { State::Value } else { State::Missing },
-            version: options.version_of(self.region, value.as_ref()).filter(|_| found),
+            version,
             row: Arc::new(Row { key: wanted.key.clone(), value }),
             until: now + ttl,
             timed: options.ttl_left(now).is_some(),
@@ -134,7 +145,17 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         let expires = limit.min(until).min(self.node.now() + self.state.settings.l1_ttl);
         let claim = wanted.flight.as_ref()?.claim.clone();
         Some((
-            Held { claim, expires, state, version, row, timed, bytes, tags: tags.map(stripes) },
+            Held {
+                claim,
+                expires,
+                grace: self.state.settings.grace(state),
+                state,
+                version,
+                row,
+                timed,
+                bytes,
+                tags: tags.map(stripes),
+            },
             fate,
         ))
     }
@@ -176,12 +197,14 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             // Stored or refused, the lease has ended.
             flight.lease.lock().take();
             let left = Duration::from_millis(reply.record.answers_until.saturating_sub(reply.now));
-            match self.own(place, asked + left).filter(|_| reply.granted) {
-                Some((held, _)) => {
-                    self.state.counters.l2_stores_accepted.bump();
-                    self.keep(place, held);
-                }
-                None => self.rejected(place, self.open(place, &reply, (asked, self.node.now()))),
+            if let Some((held, _)) = self.own(place, asked + left).filter(|_| reply.granted) {
+                self.state.counters.l2_stores_accepted.bump();
+                self.keep(place, held);
+            } else {
+                let opened = self.open(place, &reply, asked).filter(|opened| !opened.expired);
+                let instead =
+                    opened.and_then(|opened| self.hold(place, &reply, &opened, self.node.now()));
+                self.rejected(place, instead);
             }
         }
     }
@@ -208,8 +231,13 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         let tags = self.unknown(tags);
         let life = self.sendable().map(|(_, loaded)| loaded.until.since(self.began)).max();
         let partitions: BTreeSet<_> = tags.iter().map(|tag| node.partitions.of(*tag)).collect();
-        let commands =
-            tags.iter().map(|tag| node.tag_command(link, *tag, life.unwrap_or_default()));
+        let commands = tags.iter().map(|tag| {
+            node.tag_command(
+                link,
+                *tag,
+                life.unwrap_or_default() + self.state.settings.stale_if_error,
+            )
+        });
         let commands = commands.chain(partitions.iter().map(|at| node.any_tag_command(link, *at)));
         let mut replies = self.send(commands.collect()).await;
         // Both clocks are cut to whole milliseconds.
@@ -245,12 +273,14 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             None => None,
         };
         let (wall, ttl) = (node.executor.clock.wall(), millis(loaded.until.since(node.now())));
+        let grace = millis(self.state.settings.grace(loaded.state));
         let answer = Answer {
             version: loaded.version,
-            ttl,
+            ttl: ttl + grace,
             serial: *lease,
             generation: stamp(&self.part(place))?.1,
-            body: Envelope { not_after: loaded.timed.then_some(wall + ttl), tags }.around(sealed),
+            body: Envelope { not_after: loaded.timed.then_some(wall + ttl), grace, tags }
+                .around(sealed),
         };
         let (found, settle) = (loaded.state == State::Value, millis(node.settings.settle));
         Some(link.on_entry(wanted.id, Op::Fill { lease: *lease, found, answer, settle }))

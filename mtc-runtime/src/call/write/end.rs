@@ -101,10 +101,17 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync> Write<K, V> {
             let value = self.value.as_ref().filter(|_| !ttl.is_zero())?;
             (State::Value, ttl, seal(node, region, self.region, value).ok()?)
         };
-        let body =
-            Envelope { not_after: own_ttl.map(|_| wall + millis(ttl)), tags: None }.around(&sealed);
+        let (not_after, grace) =
+            (own_ttl.map(|_| wall + millis(ttl)), region.settings.grace(state));
+        let body = Envelope { not_after, grace: millis(grace), tags: None }.around(&sealed);
         let version = Some(version);
-        let answer = Answer { version, ttl: millis(ttl), serial: node.token(), generation, body };
+        let answer = Answer {
+            version,
+            ttl: millis(ttl) + millis(grace),
+            serial: node.token(),
+            generation,
+            body,
+        };
         let change =
             if state == State::Value { Change::Put(answer) } else { Change::Delete(answer) };
         let bytes = weigh(node, region, self.region, self.value.as_ref(), &sealed);
@@ -117,7 +124,7 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync> Write<K, V> {
         let (row, timed) = (Arc::new(row), own_ttl.is_some());
         Some((
             change,
-            (slot, Held { claim, expires, state, version, row, tags: None, timed, bytes }),
+            (slot, Held { claim, expires, grace, state, version, row, tags: None, timed, bytes }),
         ))
     }
 }
@@ -125,7 +132,11 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync> Write<K, V> {
 impl<K, V> Drop for Write<K, V> {
     /// The body failed, panicked or was cancelled, and the database may have changed all the same.
     fn drop(&mut self) {
-        let Some(open) = self.open.take() else { return };
+        let Some(mut open) = self.open.take() else { return };
+        if self.keys.is_none() && self.new_row {
+            // No entry is wrong for long, but an existence filter would hide the row for good.
+            open.ids.push(open.bound.state.unknown_row);
+        }
         let keyless = self.keys.is_none() && self.plan != Plan::Clear && !self.new_row;
         if keyless && open.bound.state.counters.keyless_failures.add(1) == 0 {
             tracing::warn!(

@@ -97,18 +97,21 @@ fn pack(op: &Op) -> (Vec<u8>, &[u8]) {
             (0, plain(lease_for, 0, [lease, unusable, generation]))
         }
         Op::Renew { lease, lease_for } => (1, plain(lease_for, 0, [lease, none, none])),
+        Op::Extend { serial, ttl } => {
+            (2, Fields { spans: [0, 0, ttl], tokens: [none, serial, none], ..BLANK })
+        }
         Op::Fill { lease, found, answer: ref loaded, settle } => {
-            (if found { 2 } else { 3 }, answer(loaded, 0, settle, lease))
+            (if found { 3 } else { 4 }, answer(loaded, 0, settle, lease))
         }
         Op::Write { ref change, fence_for, settle } => match change {
-            Change::Put(new) => (4, answer(new, fence_for, settle, none)),
-            Change::Delete(new) => (5, answer(new, fence_for, settle, none)),
+            Change::Put(new) => (5, answer(new, fence_for, settle, none)),
+            Change::Delete(new) => (6, answer(new, fence_for, settle, none)),
             Change::Invalidate { floor } => {
-                (6, Fields { version: *floor, ..plain(fence_for, settle, [none; 3]) })
+                (7, Fields { version: *floor, ..plain(fence_for, settle, [none; 3]) })
             }
         },
-        Op::Generation { fresh, keep_for } => (7, plain(keep_for, 0, [none, none, fresh])),
-        Op::Rotate { fresh, keep_for, settle } => (8, plain(keep_for, settle, [none, none, fresh])),
+        Op::Generation { fresh, keep_for } => (8, plain(keep_for, 0, [none, none, fresh])),
+        Op::Rotate { fresh, keep_for, settle } => (9, plain(keep_for, settle, [none, none, fresh])),
         // It is sent by itself, and has a script of its own. Here it would release no lease.
         Op::Ping { .. } => (1, BLANK),
     };

@@ -13,7 +13,8 @@
 local key, stamps, channel = KEYS[1], ARGV[2], ARGV[4]
 if not key then return 0 end
 
-local READ, RENEW, FILL, FILL_ABSENT, PUT, DELETE, INVALIDATE, KEEP, ROTATE = 0, 1, 2, 3, 4, 5, 6, 7, 8
+local READ, RENEW, EXTEND, FILL, FILL_ABSENT, PUT, DELETE, INVALIDATE, KEEP, ROTATE =
+  0, 1, 2, 3, 4, 5, 6, 7, 8, 9
 local ABSENT, VALUE, TOMBSTONE, MISSING, FENCE, GENERATION = 0, 1, 2, 3, 4, 5
 local PREAMBLE, HEADER, HEADER_LEN = 'mtc\1', '>c4BBi4I4I6I6I6I6c8c8c8', 62
 local NONE = '\0\0\0\0\0\0\0\0'
@@ -100,6 +101,10 @@ if op == READ or op == RENEW then
   elseif granted then
     lease, lease_until = own_lease, now + span
   end
+elseif op == EXTEND then
+  granted = state == VALUE and serial == new_serial and answers_until < now + ttl
+  changed = granted
+  if granted then answers_until, expires_at = now + ttl, math.max(expires_at, now + ttl) end
 elseif op <= FILL_ABSENT and lease ~= own_lease then
   changed, granted = false, false
 elseif op <= FILL_ABSENT then
@@ -189,6 +194,6 @@ elseif changed then
 end
 
 granted = granted and 1 or 0
-if op == RENEW or (op >= PUT and op ~= KEEP) then return 2 * now + granted end
+if op == RENEW or op == EXTEND or (op >= PUT and op ~= KEEP) then return 2 * now + granted end
 if op ~= READ and op ~= KEEP and granted == 1 then body = '' end
 return { granted, now, header .. body }

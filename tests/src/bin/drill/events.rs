@@ -1,6 +1,6 @@
 //! What the nodes log, and the history that their logs and the database's add up to.
 
-use mtc_tests::history::{At, Commit, History, Read, Write};
+use mtc_tests::history::{At, Commit, History, Read, Terms, Write};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
@@ -92,7 +92,16 @@ pub fn gather(commits: &[Logged], logs: Vec<NodeLog>) -> Record {
                     history.reads.extend(rows.into_iter().map(|(id, version)| {
                         let saw = version
                             .map(|version| *by_version.get(&(id, version)).unwrap_or(&usize::MAX));
-                        Read { node, how: "", id, began: at(began), ended: at(ended), saw, loaded }
+                        Read {
+                            node,
+                            how: "",
+                            id,
+                            began: at(began),
+                            ended: at(ended),
+                            saw,
+                            loaded,
+                            terms: Terms::Usual,
+                        }
                     }));
                 }
                 Event::Returned { write, at: nanos } => {

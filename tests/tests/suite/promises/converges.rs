@@ -163,7 +163,7 @@ async fn after_a_restart_from_an_old_snapshot(mode: Mode) {
     rig.redis_mut().restart();
     assert!(!rig.redis().entry_keys().is_empty(), "the old row is back in Redis");
     for node in [&rig.a, &rig.b] {
-        let back = || node.cache.stats().resyncs > 0 && node.cache.stats().l2_up;
+        let back = || node.cache.stats().resyncs > 0 && node.cache.health().l2_up;
         mtc_tests::until("the recovery", back).await;
         node.version(2).await;
         node.replayed().await;

@@ -86,7 +86,7 @@ async fn when_redis_is_down_and_comes_back(mode: Mode) {
     rig.redis_mut().restart();
     rig.a.replayed().await;
     for node in [&rig.a, &rig.b] {
-        until("the recovery", || node.cache.stats().resyncs > 0 && node.cache.stats().l2_up).await;
+        until("the recovery", || node.cache.stats().resyncs > 0 && node.cache.health().l2_up).await;
     }
     rig.a.save(1, "after").await.unwrap();
     rig.assert_converged(1).await;
@@ -118,7 +118,7 @@ async fn when_redis_turns_into_a_replica(mode: Mode) {
     let primary = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     rig.redis().run(&format!("REPLICAOF 127.0.0.1 {}", primary.local_addr().unwrap().port()));
     answers_rightly(&rig.a).await;
-    until("the idle node's breaker", || !rig.b.cache.stats().l2_up).await;
+    until("the idle node's breaker", || !rig.b.cache.health().l2_up).await;
     rig.redis().run("REPLICAOF NO ONE");
     rig.a.replayed().await;
     rig.assert_converged(1).await;
@@ -131,7 +131,7 @@ async fn the_service_starts_without_redis(mode: Mode) {
     let builder = Cache::builder("test").redis(rig.redis().url());
     let builder = if mode == Mode::L2Only { builder.l2_only() } else { builder };
     let node = Node { cache: builder.build().await.unwrap(), ..rig.a.clone() };
-    assert!(!node.cache.stats().l2_up);
+    assert!(!node.cache.health().l2_up);
     answers_rightly(&node).await;
     rig.redis_mut().restart();
     node.replayed().await;

@@ -1,14 +1,20 @@
-//! Regions: their declaration, and the API without attributes.
+//! Regions: their declaration here, and what can be done with one in the files beside it.
 
-use std::{
-    fmt,
-    ops::ControlFlow::{Break, Continue},
-    time::Duration,
-};
+mod calls;
+#[cfg(feature = "bloom")]
+mod filter;
+mod inspect;
+mod keys;
+mod survey;
+
+use std::{fmt, time::Duration};
+
+pub use inspect::{EntryState, Inspection, TierEntry};
+pub use keys::Keys;
+pub use survey::Progress;
 
 use crate::{
-    AsKey, Key, Returns, ReturnsMany, Value,
-    call::{self, Options, Plan, Write},
+    Key, Value,
     codec::Sealer,
     key,
     node::{RegionSpec, Role},
@@ -32,6 +38,8 @@ pub struct Region<K, V> {
     pub(crate) spec: RegionSpec,
     pub(crate) version: Option<fn(&V) -> i64>,
     pub(crate) weigher: Option<fn(&V) -> usize>,
+    /// `None` if its values cannot be audited.
+    pub(crate) equal: Option<fn(&V, &V) -> bool>,
     pub(crate) encode_key: fn(&K) -> Option<key::KeyBytes>,
     /// `None` if its values never go to L2.
     pub(crate) sealer: Option<Sealer<V>>,
@@ -56,7 +64,7 @@ impl<K, V> Region<K, V> {
         K: Key,
         V: Value,
     {
-        Self { sealer: Some(Sealer::NEW), ..Self::in_role(name, Role::Shared) }
+        Self { sealer: Some(Sealer::NEW), equal: Some(V::eq), ..Self::in_role(name, Role::Shared) }
     }
 
     /// Declares a region whose values stay in each node's L1 and never reach Redis, while its
@@ -80,6 +88,7 @@ impl<K, V> Region<K, V> {
             spec: RegionSpec::new(name, role),
             version: None,
             weigher: None,
+            equal: None,
             encode_key: key::encode,
             sealer: None,
         }
@@ -116,6 +125,26 @@ impl<K, V> Region<K, V> {
         l1_max_bytes(bytes: u64) = Some(bytes);
         max_value_size(bytes: usize) = bytes;
         load_wait(wait: Duration) = wait;
+        enabled(on: bool) = on;
+        refresh_ahead(window: Duration) = window;
+        stale_if_error(window: Duration) = window;
+        load_deadline(deadline: Duration) = deadline;
+        max_loads(loads: u32) = Some(loads);
+        sliding_ttl(on: bool) = on;
+        track_hot_keys(on: bool) = on;
+        trace_hits(on: bool) = on;
+    }
+
+    /// Overrides [`Builder::audit`](crate::Builder::audit). A `local_only` region can be audited or
+    /// reconciled only if it has this, be it with 0.
+    #[must_use]
+    pub const fn audit(mut self, fraction: f64) -> Self
+    where
+        V: PartialEq,
+    {
+        self.spec.overrides.audit = Some(fraction);
+        self.equal = Some(V::eq);
+        self
     }
 
     /// Turns L1 off for this region, so that every read goes to L2.
@@ -129,102 +158,6 @@ impl<K, V> Region<K, V> {
     #[must_use]
     pub const fn name(&self) -> &'static str {
         self.spec.name
-    }
-}
-
-impl<K: Key, V: Clone + Send + Sync + 'static> Region<K, V> {
-    /// Answers from the cache, or else from `load`, as [`cached_read`](crate::cached_read) does.
-    pub async fn get_or_load<Via, F>(
-        &'static self,
-        key: impl AsKey<K, Via>,
-        load: impl FnOnce() -> F,
-    ) -> F::Output
-    where
-        F: Future<Output: Returns<V>>,
-    {
-        let miss = match call::read(self, None, &key, Options::new()) {
-            Break(hit) => return hit,
-            Continue(miss) => miss,
-        };
-        let loading = match miss.resolve().await {
-            Break(answer) => return answer,
-            Continue(loading) => loading,
-        };
-        let storing = {
-            let loaded = call::watched(loading.pulse(), async { load().await }).await;
-            match loading.finish(loaded, |_, _| ()) {
-                Break(unstored) => return unstored,
-                Continue(storing) => storing,
-            }
-        };
-        storing.store().await
-    }
-
-    /// Answers many keys, as [`cached_batch`](crate::cached_batch) does. `load` is called at most
-    /// once, with the keys that the cache cannot answer, and returns a map of those that have a row.
-    pub async fn get_many<Via, F>(
-        &'static self,
-        keys: impl IntoIterator<Item: AsKey<K, Via>>,
-        load: impl FnOnce(Vec<K>) -> F,
-    ) -> F::Output
-    where
-        F: Future<Output: ReturnsMany<K, V>>,
-    {
-        let mut batch = call::batch(self, None, Options::new());
-        for key in keys {
-            batch.ask(&key);
-        }
-        let batch = match batch.resolve().await {
-            Break(answers) => return answers,
-            Continue(batch) => batch,
-        };
-        let storing = {
-            let missing = batch.missing_keys();
-            let loaded = call::watched(batch.pulse(), async { load(missing).await }).await;
-            match batch.finish(loaded, |_, _| ()) {
-                Break(failure) => return failure,
-                Continue(storing) => storing,
-            }
-        };
-        storing.store().await
-    }
-
-    /// Reports a new row, once it is committed. The same as [`update`](Self::update).
-    pub async fn insert<Via>(&'static self, key: impl AsKey<K, Via>, value: V) {
-        self.update(key, value).await;
-    }
-
-    /// Reports a changed row, once that is committed, as [`cache_update`](crate::cache_update)
-    /// does. In a region without a version, it invalidates.
-    ///
-    /// It also just invalidates for `settle` after a [`clear`](Self::clear), since the cache cannot
-    /// tell whether `value` is from before the clear.
-    pub async fn update<Via>(&'static self, key: impl AsKey<K, Via>, value: V) {
-        let mut write = Write::new(self, Plan::Update { versioned: false });
-        write.key(&key);
-        write.owned_value(value);
-        write.report().await;
-    }
-
-    /// Reports that the row was deleted at `version`, once that is committed. Reads get `None`
-    /// without a load.
-    pub async fn evict<Via>(&'static self, key: impl AsKey<K, Via>, version: i64) {
-        let mut write = Write::new(self, Plan::Delete);
-        write.key(&key);
-        write.options.version(&version);
-        write.report().await;
-    }
-
-    /// Reports that the row changed in some way, once that is committed. The next read loads it.
-    pub async fn invalidate<Via>(&'static self, key: impl AsKey<K, Via>) {
-        let mut write = Write::new(self, Plan::Invalidate);
-        write.key(&key);
-        write.report().await;
-    }
-
-    /// Invalidates every key on every node, at a cost that does not depend on their number.
-    pub async fn clear(&'static self) {
-        Write::new(self, Plan::Clear).report().await;
     }
 }
 

@@ -1,0 +1,151 @@
+//! What L1 knows of an entry besides its key and value.
+
+use std::{
+    sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+use super::{Held, Stripes, Traits};
+use crate::clock::Moment;
+
+/// Every entry pays for each byte here.
+pub(crate) struct Facts {
+    /// From then on a read leaves the hit path: the entry has expired, or is due for a refresh.
+    hits_until: AtomicU64,
+    pub began: Moment,
+    rare: Option<Box<Rare>>,
+    /// The low half. Entries of past eras are swept long before it comes round again.
+    era: u32,
+    pub traits: Traits,
+    versioned: bool,
+    version: i64,
+    pub short_id: u64,
+}
+
+/// Whatever only some regions use, so that the others pay one test for all of it.
+struct Rare {
+    tags: Option<Stripes>,
+    tag_writes: u64,
+    bytes: u32,
+    hits: AtomicU32,
+    /// `NEVER` without an idle TTL.
+    idle_at: AtomicU64,
+    expires: Moment,
+    grace: Duration,
+}
+
+/// What an entry's region wants to know of its hits.
+#[derive(Clone, Copy)]
+pub(crate) struct Watching {
+    pub hits_until: Moment,
+    pub idle_at: Moment,
+    pub observed: bool,
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "see the field")]
+fn low_half(era: u64) -> u32 {
+    era as u32
+}
+
+impl Facts {
+    pub(super) fn of(held: &Held, Watching { hits_until, idle_at, observed }: Watching) -> Self {
+        let Held { ref claim, ref tags, bytes, expires, grace, .. } = *held;
+        let is_rare = observed
+            || tags.is_some()
+            || bytes > 0
+            || idle_at != Moment::NEVER
+            || hits_until != expires
+            || !grace.is_zero();
+        let rare = || Rare {
+            tags: tags.clone(),
+            tag_writes: claim.tag_writes,
+            bytes,
+            hits: AtomicU32::new(0),
+            idle_at: idle_at.0.into(),
+            expires,
+            grace,
+        };
+        Self {
+            hits_until: hits_until.0.into(),
+            began: claim.began,
+            rare: is_rare.then(|| Box::new(rare())),
+            era: low_half(claim.era),
+            traits: held.traits(),
+            versioned: held.version.is_some(),
+            version: held.version.unwrap_or(0),
+            short_id: claim.ticket.short_id,
+        }
+    }
+
+    #[inline]
+    pub fn is_rare(&self) -> bool {
+        self.rare.is_some()
+    }
+
+    #[inline]
+    pub fn hits_until(&self) -> Moment {
+        Moment(self.hits_until.load(Relaxed))
+    }
+
+    /// True for one of the reads that find a refresh due. The others are hits until the `next` one.
+    pub fn take_refresh(&self, now: Moment, next: Moment) -> bool {
+        self.hits_until
+            .fetch_update(Relaxed, Relaxed, |due| (due <= now.0).then_some(next.0))
+            .is_ok()
+    }
+
+    pub fn expires(&self) -> Moment {
+        self.rare.as_ref().map_or(self.hits_until(), |rare| rare.expires)
+    }
+
+    pub fn grace(&self) -> Duration {
+        self.rare.as_ref().map_or(Duration::ZERO, |rare| rare.grace)
+    }
+
+    #[inline]
+    pub fn is_of(&self, era: u64) -> bool {
+        self.era == low_half(era)
+    }
+
+    #[inline]
+    pub fn version(&self) -> Option<i64> {
+        self.versioned.then_some(self.version)
+    }
+
+    /// With how many writes of tags the node had heard of before it was loaded.
+    pub fn tags(&self) -> Option<(&Stripes, u64)> {
+        self.rare.as_ref().and_then(|rare| Some((rare.tags.as_ref()?, rare.tag_writes)))
+    }
+
+    pub fn bytes(&self) -> u32 {
+        self.rare.as_ref().map_or(0, |rare| rare.bytes)
+    }
+
+    pub fn idle_at(&self) -> Moment {
+        self.rare.as_ref().map_or(Moment::NEVER, |rare| Moment(rare.idle_at.load(Relaxed)))
+    }
+
+    pub fn put_off_idling(&self, until: Moment) {
+        if let Some(rare) = &self.rare {
+            rare.idle_at.fetch_max(until.0, Relaxed);
+        }
+    }
+
+    /// Threads may lose a few counts to each other.
+    pub fn count_hit(&self) {
+        if let Some(Rare { hits, .. }) = self.rare.as_deref() {
+            hits.store(hits.load(Relaxed).saturating_add(1), Relaxed);
+        }
+    }
+
+    /// Counted hits for each second of its life. A young entry's few say little, so it counts as older.
+    pub fn heat(&self, now: Moment) -> f64 {
+        let hits = self.rare.as_ref().map_or(0, |rare| rare.hits.load(Relaxed));
+        f64::from(hits) / (now.since(self.began).as_secs_f64() + 1.0)
+    }
+}
+
+#[test]
+fn facts_stay_small() {
+    assert_eq!(size_of::<Facts>(), 48);
+}

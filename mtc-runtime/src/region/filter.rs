@@ -1,0 +1,75 @@
+//! Building a region's existence filter, and building it again.
+
+use futures_util::StreamExt;
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use super::Keys;
+use crate::{
+    Key, Region,
+    call::key_id,
+    clock::LONGEST,
+    node::{Filter, Node, RegionState},
+};
+
+impl<K: Key, V: Clone + Send + Sync + 'static> Region<K, V> {
+    /// Keeps a Bloom filter of the keys that have a row, so that reads of other keys answer `None`
+    /// without a load. It runs until it is dropped or the cache shuts down.
+    ///
+    /// `all_keys` has to give every key that has a row, exactly as reads spell it. It is called `settle`
+    /// after the start, then every `rebuild_every`, and whenever the node may have missed a write. Reads
+    /// go to the database while there is no filter to vouch for. Sized for `expected_keys`, a filter
+    /// takes 1.2 bytes for each and lets 1% of absent keys through; with more keys it lets more through.
+    pub async fn keep_filter<Via, S: Keys<K, Via>>(
+        &'static self,
+        expected_keys: u32,
+        rebuild_every: Duration,
+        mut all_keys: impl FnMut() -> S,
+    ) {
+        let Some((node, state)) = self.on_node() else { return };
+        let keeping = async {
+            // The one in use serves until its successor is complete.
+            let mut in_use = None;
+            loop {
+                let filter = state.local.filters.begin(expected_keys);
+                // Writes are noted from here on, and a replica has the earlier ones after this.
+                node.executor.sleep(node.settings.settle).await;
+                if self.fill(&node, &state, &filter, &mut all_keys).await.is_some() {
+                    state.counters.filter_builds.bump();
+                    let voided = in_use.insert(filter).voided.cancelled();
+                    node.executor.within(rebuild_every.min(LONGEST), voided).await;
+                }
+                tokio::task::yield_now().await;
+            }
+        };
+        node.stopping.run_until_cancelled(keeping).await;
+    }
+
+    async fn fill<Via, S: Keys<K, Via>>(
+        &self,
+        node: &Arc<Node>,
+        state: &RegionState,
+        filter: &Filter,
+        all_keys: &mut impl FnMut() -> S,
+    ) -> Option<()> {
+        let generations = node.all_generations(state).await?;
+        (!filter.voided.is_cancelled()).then_some(())?;
+        let mut keys = pin!(all_keys().into_keys());
+        while let Some(key) = keys.next().await {
+            let Some(key) = key else {
+                if state.counters.filter_failures.add(1) == 0 {
+                    tracing::warn!(
+                        region = state.name,
+                        "the keys for the existence filter gave an error, so they are read again"
+                    );
+                }
+                return None;
+            };
+            // A key that has no id is never looked up either.
+            key_id(node, state, self, &key).inspect(|id| filter.add(*id));
+            (!filter.voided.is_cancelled()).then_some(())?;
+            tokio::task::coop::consume_budget().await;
+        }
+        filter.complete(generations);
+        Some(())
+    }
+}

@@ -1,0 +1,76 @@
+//! Spans, and with the `metrics` feature, metrics. Neither names more than the region.
+
+cfg_select! {
+    feature = "metrics" => {
+        mod export;
+        mod histograms;
+
+        pub(crate) use {export::export, histograms::Histograms};
+    }
+    _ => {
+        use {crate::node::Role, std::time::Duration};
+
+        pub(crate) struct Histograms;
+
+        #[expect(clippy::unused_self, reason = "there is nowhere to record")]
+        impl Histograms {
+            pub fn new(_: &'static str, _: Role) -> Self {
+                Self
+            }
+
+            pub fn load(&self, _: Duration) {}
+
+            pub fn l2(&self, _: Duration) {}
+
+            pub fn value_size(&self, _: usize) {}
+        }
+    }
+}
+
+use tracing::{Span, field::Empty};
+
+/// What answered a read. Of a batch's tiers, the last in this order counts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Tier {
+    L1,
+    Filter,
+    L2,
+    /// Another call's flight.
+    Shared,
+    Load,
+    Stale,
+}
+
+/// A read's span, which gets its tier at its end.
+pub(crate) struct Trace {
+    pub span: Span,
+    tier: Option<Tier>,
+}
+
+pub(crate) fn read_span(region: &'static str) -> Span {
+    tracing::debug_span!("mtc.read", region, tier = Empty)
+}
+
+impl Trace {
+    pub fn new(span: Span) -> Self {
+        Self { span, tier: None }
+    }
+
+    pub fn answered_by(&mut self, tier: Tier) {
+        self.tier = self.tier.max(Some(tier));
+    }
+}
+
+impl Drop for Trace {
+    fn drop(&mut self) {
+        let name = self.tier.map(|tier| match tier {
+            Tier::L1 => "l1",
+            Tier::Filter => "filter",
+            Tier::L2 => "l2",
+            Tier::Shared => "shared",
+            Tier::Load => "load",
+            Tier::Stale => "stale",
+        });
+        self.span.record("tier", name);
+    }
+}

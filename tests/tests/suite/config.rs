@@ -1,0 +1,173 @@
+//! Settings from a file and from the environment.
+
+use mtc_runtime::{Builder, Cache, Config, EntryState, Region};
+use mtc_tests::{Mode, Redis, Rig, USERS};
+use std::time::Duration;
+
+static PAGES: Region<i64, String> = Region::new("Home-Page").ttl(Duration::from_secs(40));
+static NOTES: Region<i64, String> = Region::new("note").ttl(Duration::from_secs(40));
+
+fn file(text: &str) -> Result<Config, String> {
+    toml::from_str(text).map_err(|error| error.to_string())
+}
+
+fn environment(variables: &[(&str, &str)]) -> Result<Config, String> {
+    let variables = variables.iter().map(|(name, value)| (name.to_string(), value.to_string()));
+    let source =
+        config::Environment::with_prefix("MTC").separator("__").source(Some(variables.collect()));
+    let all = config::Config::builder().add_source(source).build().unwrap();
+    all.try_deserialize().map_err(|error| error.to_string())
+}
+
+fn builder(config: Config) -> Builder {
+    Cache::builder("test").config(config).region(&PAGES).region(&NOTES)
+}
+
+async fn refusal(text: &str) -> String {
+    match file(text) {
+        Ok(config) => builder(config).build().await.unwrap_err().to_string(),
+        Err(error) => error,
+    }
+}
+
+#[tokio::test]
+async fn a_file_and_the_environment_say_the_same() {
+    let redis = Redis::start();
+    let text = format!(
+        r#"
+        redis = "{}"
+        key_prefix = "shop"
+        ttl = "10m"
+        ttl_jitter = 0
+        l1_ttl = "1h 30m"
+        l2_timeout = "30s"
+        breaker = false
+        replay_batch = 5
+
+        [regions.Home-Page]
+        ttl = "90 s"
+        max_loads = 4
+        "#,
+        redis.url()
+    );
+    let variables = [
+        ("MTC__REDIS", &*redis.url()),
+        ("MTC__KEY_PREFIX", "shop"),
+        ("MTC__TTL", "10M"),
+        ("MTC__TTL_JITTER", "0.0"),
+        ("MTC__L1_TTL", " 1.5h "),
+        ("MTC__L2_TIMEOUT", "30s"),
+        ("MTC__BREAKER", "off"),
+        ("MTC__REPLAY_BATCH", "5"),
+        ("MTC__REGIONS__HOME_PAGE__TTL", "90 seconds"),
+        ("MTC__REGIONS__HOME_PAGE__MAX_LOADS", "4"),
+    ];
+    let builders =
+        [file(&text), environment(&variables)].map(|config| builder(config.unwrap()).seed(1));
+    assert_eq!(format!("{:?}", builders[0]), format!("{:?}", builders[1]));
+    static PLAIN: Region<i64, String> = Region::new("plain");
+    for (key, builder) in (0..).zip(builders) {
+        let cache = builder.build().await.unwrap();
+        for (region, ttl) in [(&PAGES, 90), (&NOTES, 40), (&PLAIN, 600)] {
+            cache.scope(region.get_or_load(key, async || String::new())).await;
+            let found = cache.scope(region.inspect(key)).await.unwrap();
+            assert!(found.redis_key.unwrap().starts_with("shop:"));
+            assert!(
+                (ttl - 20..=ttl).contains(&found.l2.remaining.unwrap().as_secs()),
+                "{region:?}"
+            );
+        }
+        cache.shutdown().await;
+    }
+}
+
+#[tokio::test]
+async fn the_docs_sample_is_valid() {
+    static PAGES: Region<i64, String> = Region::new("page");
+    let page = include_str!("../../../docs/configuration.md");
+    let sample = page.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
+    let redis = Redis::start();
+    let builder = Cache::builder("test").region(&PAGES).config(file(sample).unwrap());
+    let cache = builder.redis(redis.url()).build().await.unwrap();
+    cache.scope(PAGES.get_or_load(1, async || String::new())).await;
+    assert_eq!(cache.stats().region("page").bypassed, 1);
+}
+
+#[test]
+fn sizes_and_off_are_read_as_people_write_them() {
+    let in_code = Cache::builder("test")
+        .seed(1)
+        .max_value_size(2 << 20)
+        .l1_max_bytes(1_500_000)
+        .missing_ttl(Duration::ZERO);
+    let all_on = || {
+        let second = Duration::from_secs(1);
+        Cache::builder("test")
+            .seed(1)
+            .max_loads(1)
+            .l1_idle_ttl(second)
+            .stale_if_error(second)
+            .refresh_ahead(second)
+    };
+    let text = r#"
+        max_value_size = "2 MiB"
+        l1_max_bytes = "1.5mb"
+        missing_ttl = 0
+        max_loads = "off"
+        l1_idle_ttl = false
+        stale_if_error = "OFF"
+        refresh_ahead = "0s"
+    "#;
+    assert_eq!(format!("{:?}", all_on().config(file(text).unwrap())), format!("{in_code:?}"));
+}
+
+#[tokio::test]
+async fn a_mistake_is_refused_by_name() {
+    for (text, names) in [
+        ("tll = '5m'", &["unknown field `tll`"][..]),
+        ("[regions.note]\nsettle = '5s'", &["unknown field `settle`"]),
+        ("[regions.notes]\nttl = '5m'", &["`notes`", "`note`"]),
+        ("ttl = 30", &["ttl", "`30`", "`30s`"]),
+        ("ttl = '-5s'", &["ttl", "`-5s`"]),
+        ("ttl = '0s'", &["`ttl`", "at least 1 ms"]),
+        ("l1_max_bytes = 'lots'", &["l1_max_bytes", "`lots`"]),
+        ("[regions.note]\naudit = 5", &["`note`", "`audit`", "0.01"]),
+        ("[regions.note]\nmax_loads = 0", &["`note`", "`max_loads`"]),
+        ("sliding_ttl = true\nrefresh_ahead = '5s'", &["`sliding_ttl`", "`refresh_ahead`"]),
+        ("redis_sentinel = ['a', 'b']", &["`redis_sentinel_name`"]),
+        ("redis = 'a'\nredis_cluster = 'b,c'", &["just one"]),
+    ] {
+        let refusal = refusal(text).await;
+        assert!(names.iter().all(|name| refusal.contains(name)), "{text}: {refusal}");
+    }
+    assert!(environment(&[("MTC__TLL", "5m")]).unwrap_err().contains("`tll`"));
+    assert!(
+        environment(&[("MTC__REGIONS__NOTE__TTL", "soon")])
+            .unwrap_err()
+            .contains("regions.note.ttl")
+    );
+}
+
+#[test]
+fn debug_shows_no_password() {
+    let config = file("redis = 'redis://:hunter2@host'\nredis_password = 20252025").unwrap();
+    let shown = format!("{config:?} {:?}", builder(config.clone()).seed(1));
+    assert!(!shown.contains("hunter2") && !shown.contains("20252025"), "{shown}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_region_that_is_off_reads_the_database_and_still_invalidates() {
+    let nodes = std::cell::Cell::new(0);
+    let rig = Rig::paused_with(Mode::Both, |builder| {
+        let text = if nodes.replace(1) == 0 { "regions.user.enabled = false" } else { "" };
+        builder.region(&USERS).config(file(text).unwrap())
+    })
+    .await;
+    for node in [&rig.a, &rig.a, &rig.b, &rig.b] {
+        node.version(1).await;
+    }
+    assert_eq!((rig.db.loads(), rig.a.stats().bypassed), (3, 2));
+    rig.a.save(1, "new").await.unwrap();
+    assert_eq!(rig.b.cache.scope(USERS.inspect(1)).await.unwrap().l2.state, EntryState::Fence);
+    rig.assert_converged(1).await;
+}
