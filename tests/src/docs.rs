@@ -20,6 +20,7 @@ pages! {
     outbox: "docs/outbox.md",
     shielding: "docs/shielding.md",
     topologies: "docs/topologies.md",
+    triggers: "docs/triggers.md",
     performance: "docs/performance.md",
     testing: "docs/testing.md",
 }
