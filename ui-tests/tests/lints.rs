@@ -5,6 +5,7 @@
 mod pass {
     mod arguments;
     mod async_trait;
+    mod background;
     mod batches;
     mod bodies;
     mod futures;

@@ -5,7 +5,7 @@ mod values;
 use serde::Deserialize;
 use std::{collections::BTreeMap, fmt};
 
-use self::values::{OrOff, Plain, Servers, Size, Span, Text, Value};
+use self::values::{OrOff, Plain, Servers, Setting, Size, Span, Text};
 use crate::{BuildError, Builder, node::Configured, settings::Overrides};
 
 /// Declares the fields, each with the name of its setting. Nothing is flattened, since serde can then
@@ -46,7 +46,7 @@ macro_rules! config {
 
         impl RegionConfig {
             fn overrides(self) -> Overrides {
-                Overrides { $($regional: self.$regional.map(Value::into_setting),)* }
+                Overrides { $($regional: self.$regional.map(Setting::into_setting),)* }
             }
         }
 

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use std::time::Duration;
 
 /// A field's way to what the setting holds.
-pub(super) trait Value<T> {
+pub(super) trait Setting<T> {
     fn into_setting(self) -> T;
 }
 
@@ -42,7 +42,7 @@ plain! {
     };
 }
 
-impl<T: Plain> Value<T::Plain> for T {
+impl<T: Plain> Setting<T::Plain> for T {
     fn into_setting(self) -> T::Plain {
         self.into_plain()
     }
@@ -78,6 +78,11 @@ pub(super) enum Servers {
     Joined(String),
 }
 
+/// With plain spaces, and in lower case, where `5M` is five minutes and not five months.
+fn squeezed(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase()
+}
+
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "Text")]
 pub(super) struct Span(Duration);
@@ -86,8 +91,7 @@ impl TryFrom<Text> for Span {
     type Error = String;
 
     fn try_from(Text(text): Text) -> Result<Self, String> {
-        // In lower case `5M` is five minutes, as whoever writes it means, and not five months.
-        humantime::parse_duration(&text.trim().to_lowercase()).map(Self).map_err(|error| {
+        humantime::parse_duration(&squeezed(&text)).map(Self).map_err(|error| {
             format!("`{text}` is not a span of time such as `30s`, `5m` or `250ms`: {error}")
         })
     }
@@ -101,13 +105,13 @@ impl TryFrom<Text> for Size {
     type Error = String;
 
     fn try_from(Text(text): Text) -> Result<Self, String> {
-        let size = text.trim().parse::<ByteSize>();
+        let size = squeezed(&text).parse::<ByteSize>();
         size.map(|size| Self(size.0))
             .map_err(|_| format!("`{text}` is not a size such as `64 MiB`"))
     }
 }
 
-impl Value<usize> for Size {
+impl Setting<usize> for Size {
     fn into_setting(self) -> usize {
         self.0.try_into().unwrap_or(usize::MAX)
     }
@@ -135,19 +139,19 @@ impl TryFrom<Text> for u32 {
     }
 }
 
-impl<T: Plain> Value<Option<T::Plain>> for OrOff<T> {
+impl<T: Plain> Setting<Option<T::Plain>> for OrOff<T> {
     fn into_setting(self) -> Option<T::Plain> {
         self.0.map(T::into_plain)
     }
 }
 
-impl Value<Duration> for OrOff<Span> {
+impl Setting<Duration> for OrOff<Span> {
     fn into_setting(self) -> Duration {
         self.0.map_or(Duration::ZERO, |span| span.0)
     }
 }
 
-impl Value<Option<u64>> for OrOff<Size> {
+impl Setting<Option<u64>> for OrOff<Size> {
     fn into_setting(self) -> Option<u64> {
         self.0.map(|size| size.0)
     }

@@ -110,7 +110,7 @@ fn sizes_and_off_are_read_as_people_write_them() {
             .refresh_ahead(second)
     };
     let text = r#"
-        max_value_size = "2 MiB"
+        max_value_size = "2\u00a0MiB"
         l1_max_bytes = "1.5mb"
         missing_ttl = 0
         max_loads = "off"
