@@ -47,6 +47,8 @@ pub(crate) fn step(stored: Option<Bytes>, op: &Op, now: u64) -> Step {
             Step::unchanged(held)
         }
         Op::Renew { lease, lease_for } => Step::granted(leased(held, lease, lease_for, now)),
+        Op::Fill { found, ref answer, settle, .. } => fill(held, found, answer, settle, now),
+        Op::Write { ref change, fence_for, settle } => write(held, change, fence_for, settle, now),
         Op::Extend { serial, ttl } => {
             let until = now + ttl;
             if held.state == State::Value && held.serial == serial && held.answers_until < until {
@@ -56,8 +58,6 @@ pub(crate) fn step(stored: Option<Bytes>, op: &Op, now: u64) -> Step {
                 Step::unchanged(held)
             }
         }
-        Op::Fill { found, ref answer, settle, .. } => fill(held, found, answer, settle, now),
-        Op::Write { ref change, fence_for, settle } => write(held, change, fence_for, settle, now),
         Op::Generation { fresh, keep_for } => {
             if held.state != State::Generation {
                 Step::granted(generation(fresh, 0, keep_for, now))

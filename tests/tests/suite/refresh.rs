@@ -1,7 +1,7 @@
 //! `refresh_ahead`
 
-use mtc_runtime::{Builder, cached_read};
-use mtc_tests::{DbError, Mode, Node, Point, Rig, USERS, User, in_modes, pass, until};
+use mtc_runtime::{Builder, cached_read, l2::CommandKind};
+use mtc_tests::{At, DbError, Mode, Node, Point, Rig, USERS, User, in_modes, pass, until};
 use std::time::Duration;
 use tokio::time::Instant;
 
@@ -71,6 +71,21 @@ async fn in_the_background_no_caller_waits(mode: Mode) {
     // A miss has nothing to answer with, and loads as ever.
     assert_eq!(find_without_waiting(rig.a.clone(), 2).await, Ok(None));
     assert_eq!(rig.db.loads(), 3);
+}
+
+in_modes!(#[tokio::test(start_paused = true)] of_two_nodes_that_find_it_due_one_reloads: l2_only, both);
+async fn of_two_nodes_that_find_it_due_one_reloads(mode: Mode) {
+    let rig = due(mode).await;
+    let (looked, loaded) =
+        (rig.a.faults.hold(At::After(CommandKind::Read)), rig.db.hold(Point::Loaded));
+    let second = rig.a.spawn_read(1);
+    looked.reached().await;
+    let first = rig.b.spawn_read(1);
+    loaded.reached().await;
+    looked.open();
+    assert_eq!(second.await.unwrap(), Some(1));
+    loaded.open();
+    assert_eq!((first.await.unwrap(), rig.db.loads()), (Some(2), 2));
 }
 
 #[tokio::test(start_paused = true)]
