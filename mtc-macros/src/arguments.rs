@@ -3,13 +3,15 @@
 use proc_macro2::{TokenStream, TokenTree};
 use quote::ToTokens;
 use syn::{
-    FnArg, Generics, Ident, Pat, PatIdent, Receiver, ReceiverKind, Signature, Type, WherePredicate,
+    FnArg, Generics, Ident, Lifetime, Pat, PatIdent, Receiver, ReceiverKind, Signature, Type,
+    WherePredicate,
 };
 
 use crate::mentions::{bindings, plain};
 
 /// A variable that the arguments bind, or `self`.
 #[derive(Clone)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own")]
 pub struct Argument {
     pub name: Ident,
     /// Declared `mut`, so the body may change its own copy.
@@ -17,6 +19,8 @@ pub struct Argument {
     /// Given as `&mut`, so the body may change the caller's.
     pub is_mut_reference: bool,
     pub is_reference: bool,
+    /// A reference that is not `'static`.
+    pub is_borrowed: bool,
     /// `None` for `self` and for a part of a pattern.
     pub declared: Option<Type>,
     pub handle: Option<Handle>,
@@ -46,6 +50,7 @@ impl Argument {
             is_mut,
             is_mut_reference: false,
             is_reference: false,
+            is_borrowed: false,
             declared: None,
             handle: None,
         }
@@ -65,6 +70,7 @@ impl Argument {
             is_mut: receiver.mutability.is_some(),
             is_mut_reference: matches!(receiver.kind, ReceiverKind::Reference(_, _, Some(_))),
             is_reference: matches!(receiver.kind, ReceiverKind::Reference(..)),
+            is_borrowed: matches!(&receiver.kind, ReceiverKind::Reference(_, life, _) if ends(life.as_ref())),
             declared: None,
             handle: None,
         }
@@ -78,12 +84,17 @@ impl Argument {
         let arguments = bindings(pattern).into_iter().map(|binding| Self {
             is_mut_reference,
             is_reference: reference.is_some(),
+            is_borrowed: reference.is_some_and(|reference| ends(reference.lifetime.as_ref())),
             declared: matches!(pattern, Pat::Ident(_)).then(|| declared.clone()),
             handle: handle(&plain(&binding.ident), &words, is_mut_reference),
             ..Self::of_binding(&binding)
         });
         arguments.collect()
     }
+}
+
+fn ends(lifetime: Option<&Lifetime>) -> bool {
+    lifetime.is_none_or(|lifetime| lifetime.ident != "static")
 }
 
 pub fn bare(of: &Type) -> &Type {

@@ -82,7 +82,7 @@ fn check_body_can_outlive_call(method: &Method, args: &Args) -> Result<()> {
     refuse(method.is_blocking().then_some(flag), "`background` needs an async method; remove it")?;
     // The copies that such a method makes for its async block may hide the arguments.
     let borrowed =
-        method.arguments.iter().find(|one| one.is_reference && method.form != Form::AsyncBlock);
+        method.arguments.iter().find(|one| one.is_borrowed && method.form != Form::AsyncBlock);
     refuse(
         borrowed.map(|argument| &argument.name),
         "with `background` the body outlives the call, so it cannot borrow this; take it by value, \
@@ -100,10 +100,8 @@ fn check_future_can_own_its_body(function: &ItemFn, method: &Method) -> Result<(
     let bounded =
         declared.windows(3).any(|run| run[0] != "&" && run[1] == "'") || lifetimes.is_empty();
     let body = split(function.block.to_token_stream());
-    let borrowed = method
-        .arguments
-        .iter()
-        .find(|one| one.is_reference && body.contains(&one.name.to_string()));
+    let borrowed =
+        method.arguments.iter().find(|one| one.is_borrowed && body.contains(&one.name.to_string()));
     let borrowed =
         borrowed.filter(|_| matches!(method.form, Form::Future { .. }) && is_static && bounded);
     let problem = "the body has to wait until the future is polled, and a `'static` future cannot borrow \

@@ -11,7 +11,7 @@ use super::{
     fetch::Fetch,
     hit::{self, Found, Route},
 };
-use crate::{AsKey, Cache, Region, ReturnsMany, block_on, context, telemetry::read_span};
+use crate::{AsKey, Cache, Region, ReturnsMany, block_on, context};
 
 /// A batch, from its first key to its rows.
 pub struct Batch<K: 'static, V: 'static, R> {
@@ -59,8 +59,10 @@ where
     let fetch = context::with_node(cache.map(|cache| &*cache.0), |node| {
         let bound = node.regions.bound(&region.spec);
         route = hit::route(bound, &options);
-        (route != Route::Bypass)
-            .then(|| Fetch::new(node, &bound.state, region, read_span(bound.state.name)))
+        if route == Route::Ordinary && node.samples(&bound.state) {
+            route = Route::Audit;
+        }
+        (route != Route::Bypass).then(|| Fetch::new(node, &bound.state, region))
     });
     let (keys, places, asked, strays) = Default::default();
     let (from_rows, into_rows) = (R::from_rows, R::into_rows);
@@ -94,6 +96,7 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync, R> Batch<K, V, 
                     &fetch.state,
                     &asked.key,
                     &self.options,
+                    false,
                     take,
                 ),
                 _ => Found::Sampled,
@@ -101,10 +104,7 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync, R> Batch<K, V, 
             asked.known = found == Found::Hit;
             if asked.known {
                 fetch.note_hit();
-            } else if fetch.want(
-                asked.key.clone(),
-                found == Found::Sampled || fetch.node.samples(&fetch.state),
-            ) {
+            } else if fetch.want(asked.key.clone(), found == Found::Sampled) {
                 asked.fetched = Some(fetch.len() - 1);
             }
         }

@@ -5,7 +5,7 @@ use crate::{
     AsKey, context,
     l1::{Facts, Row},
     node::{Bound, Node, RegionState, Trust},
-    telemetry::{Tier, Trace, read_span},
+    telemetry::{Tier, Trace},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -14,7 +14,7 @@ pub(super) enum Route {
     /// L1 first.
     Ordinary,
     /// Every answer is to be audited.
-    Reconciling,
+    Audit,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,19 +34,21 @@ pub(super) fn route(bound: &Bound, options: &Options) -> Route {
 #[cold]
 fn detour(bound: &Bound, cached: bool) -> Route {
     if cached && !context::reads_bypass() {
-        return Route::Reconciling;
+        return Route::Audit;
     }
     bound.state.counters.bypassed.bump();
     Route::Bypass
 }
 
-/// On a hit, lends `take` the key's value, or the news that it has none.
+/// On a hit, lends `take` the key's value, or the news that it has none. A key that is not read `alone` is
+/// sampled and traced with its batch.
 #[inline]
 pub(super) fn from_l1<K: 'static, V: 'static, Via>(
     node: &Node,
     state: &RegionState,
     key: &(impl AsKey<K, Via> + ?Sized),
     options: &Options,
+    alone: bool,
     take: impl FnOnce(Option<&V>),
 ) -> Found {
     let Some(shelf) = &state.local.shelf else { return Found::Miss };
@@ -55,7 +57,8 @@ pub(super) fn from_l1<K: 'static, V: 'static, Via>(
         if !(key.is_key(&row.key) && is_fresh(node, state, trust, facts, options)) {
             return None;
         }
-        let found = if facts.is_rare() { look_closer(node, state, facts) } else { Found::Hit };
+        let found =
+            if facts.is_rare() { look_closer(node, state, facts, alone) } else { Found::Hit };
         if found == Found::Hit {
             take(row.value.as_ref());
         }
@@ -86,18 +89,18 @@ fn is_fresh(
 }
 
 #[inline(never)]
-fn look_closer(node: &Node, state: &RegionState, facts: &Facts) -> Found {
+fn look_closer(node: &Node, state: &RegionState, facts: &Facts, alone: bool) -> Found {
     if !(is_unwritten(node, facts) && state.local.stays_awake(facts, || node.now())) {
         return Found::Miss;
     }
     if state.settings.track_hot_keys {
         facts.count_hit();
     }
-    if node.samples(state) {
+    if alone && node.samples(state) {
         return Found::Sampled;
     }
-    if state.settings.trace_hits {
-        Trace::new(read_span(state.name)).answered_by(Tier::L1);
+    if alone && state.settings.trace_hits {
+        Trace::default().begin(state.name).answered_by(Tier::L1);
     }
     Found::Hit
 }

@@ -14,7 +14,6 @@ use super::{
 use crate::{
     AsKey, Cache, Region, Returns, block_on, context,
     node::{Node, RegionState},
-    telemetry::read_span,
 };
 
 /// Answers from L1, or else gives the rest of the read.
@@ -38,11 +37,13 @@ where
         let route = hit::route(bound, &options);
         let found = match route {
             Route::Bypass => return,
-            Route::Ordinary => hit::from_l1(node, &bound.state, key, &options, take),
-            Route::Reconciling => Found::Sampled,
+            Route::Ordinary => hit::from_l1(node, &bound.state, key, &options, true, take),
+            Route::Audit => Found::Sampled,
         };
-        if found != Found::Hit {
-            fetch = begin(node, &bound.state, region, key.to_key(), found);
+        // A method that cannot say "no row" runs its body even on a hit, and so within the limit.
+        if found != Found::Hit || (answer.is_none() && bound.state.limit.is_some()) {
+            let can_say_none = R::from_answer(None).is_some();
+            fetch = begin(node, &bound.state, region, key.to_key(), found, can_say_none);
         }
     });
     let shape = Shape { from_answer: R::from_answer, into_answer: R::into_answer };
@@ -59,8 +60,10 @@ fn begin<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync>(
     region: &'static Region<K, V>,
     key: K,
     found: Found,
+    can_say_none: bool,
 ) -> Option<Box<Fetch<K, V>>> {
-    let mut fetch = Fetch::new(node, state, region, read_span(state.name));
+    let mut fetch = Fetch::new(node, state, region);
+    fetch.can_say_none = can_say_none;
     fetch.want(key, found == Found::Sampled || node.samples(state)).then_some(fetch)
 }
 
@@ -114,9 +117,13 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync, R> Read<K, V, R> {
             let spare = self.fetch.as_mut().and_then(|fetch| {
                 fetch.prepare(&self.options).then(|| fetch.spare_answer()).flatten()
             });
-            if let (Some(fetch), Ok(runtime)) = (&self.fetch, tokio::runtime::Handle::try_current())
+            if let (Some(fetch), Ok(runtime)) =
+                (&mut self.fetch, tokio::runtime::Handle::try_current())
                 && let Some(answer) = spare.and_then(self.shape.from_answer)
             {
+                if !fetch.detach() {
+                    return answer;
+                }
                 let stopping = fetch.node.stopping.clone();
                 let work = async move {
                     let read =

@@ -30,6 +30,8 @@ pub(crate) struct Flight {
     pub outcome: SetOnce<Outcome>,
     /// The lease in L2 that this flight holds or has asked for.
     pub lease: Mutex<Option<Token>>,
+    /// The expired value that its leader last found in L2, for its waiters to fall back on.
+    pub stale: Mutex<Option<Arc<Held>>>,
 }
 
 /// The flights of one call.
@@ -99,8 +101,8 @@ impl Node {
         }
         let pulse = Arc::<Pulse>::default();
         let flights = ids.iter().zip(claims).map(|(&id, claim)| {
-            let (outcome, lease) = Default::default();
-            Arc::new(Flight { id, claim, pulse: Arc::clone(&pulse), outcome, lease })
+            let (outcome, lease, stale) = Default::default();
+            Arc::new(Flight { id, claim, pulse: Arc::clone(&pulse), outcome, lease, stale })
         });
         let crew = Arc::new(Crew { flights: flights.collect(), pulse });
         table.boardings += 1;

@@ -152,6 +152,7 @@ impl Node {
 
     pub fn close(&self) {
         self.closed.store(true, Relaxed);
+        self.stopping.cancel();
         self.suspects.clear();
     }
 

@@ -23,6 +23,12 @@ impl Pulse {
         Watched { pulse, future }
     }
 
+    /// The leader is moving to a task that may never be polled.
+    pub fn park(&self) {
+        let (waker, thread) = (Some(Waker::noop().clone()), thread::current().id());
+        *self.0.lock() = Some(Parked { waker, thread });
+    }
+
     /// Wakes the leader. False if it has not been polled since the last time.
     pub fn probe(&self) -> bool {
         let Some(waker) = self.0.lock().as_mut().map(|parked| parked.waker.take()) else {

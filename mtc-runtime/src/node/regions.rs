@@ -22,6 +22,8 @@ use crate::{
     telemetry::Histograms,
 };
 
+const BACKGROUND_AUDITS: u32 = 8;
+
 /// The part of a region's declaration that does not depend on its types.
 pub(crate) struct RegionSpec {
     pub name: &'static str,
@@ -190,6 +192,7 @@ impl Regions {
             forecast: Forecast::default(),
             backoff: Backoff::default(),
             limit: settings.max_loads.map(LoadLimit::new),
+            background_audits: LoadLimit::new(BACKGROUND_AUDITS),
             load_nanos: Counter::default(),
             generations: Mutex::default(),
         })
@@ -219,6 +222,8 @@ pub(crate) struct RegionState {
     pub forecast: Forecast,
     pub backoff: Backoff,
     pub limit: Option<LoadLimit>,
+    /// No caller slows down for these, so they need a bound of their own.
+    pub background_audits: LoadLimit,
     pub load_nanos: Counter,
     generations: Mutex<Generations>,
 }

@@ -30,6 +30,8 @@ pub(crate) struct Watch {
     pub era: u64,
     /// With how many writes of tags the node had heard of before the entry was loaded.
     pub tags: Option<(Stripes, u64)>,
+    /// Whether something other than a write may explain the difference.
+    pub excused: bool,
 }
 
 struct Suspect {
@@ -59,8 +61,9 @@ impl Suspects {
 }
 
 impl Node {
-    fn is_unwritten(&self, Suspect { region, watch, .. }: &Suspect) -> bool {
+    fn is_unexplained(&self, Suspect { region, watch, .. }: &Suspect) -> bool {
         watch.ticket.stands()
+            && !watch.excused
             && watch.era == region.local.era()
             && watch
                 .tags
@@ -77,12 +80,14 @@ impl Node {
         let mut suspects = self.suspects.0.lock();
         let fits = suspects.len() < self.settings.outbox_capacity;
         match suspects.get_mut(&id) {
-            _ if self.is_closed() || !self.is_unwritten(&new) => {}
-            Some(known) if self.is_unwritten(known) => {
+            _ if self.is_closed() || !new.watch.ticket.stands() => {}
+            Some(known) if self.is_unexplained(known) && self.is_unexplained(&new) => {
                 let mut new = new;
                 known.audits += std::mem::take(&mut new.audits);
                 return Arc::clone(&known.verdict);
             }
+            // Its repair is for both, and a hot key must not put that off for ever.
+            Some(known) if known.watch.ticket.stands() => {}
             Some(known) => *known = new,
             None if fits => drop(suspects.insert(id, new)),
             None => {
@@ -101,14 +106,14 @@ impl Node {
             suspect.due <= now && (heard(suspect) || suspect.due + 2 * staleness <= now)
         };
         let mut judged: Vec<_> = self.suspects.0.lock().extract_if(.., ripe).collect();
-        judged.retain(|(_, suspect)| self.is_unwritten(suspect));
+        // Only a write of the key itself is sure to have replaced the entry.
+        judged.retain(|(_, suspect)| suspect.watch.ticket.stands());
         if judged.is_empty() {
             return;
         }
-        self.submit_unawaited(
-            judged.iter().map(|(id, suspect)| self.repair(*id, suspect)).collect(),
-        );
-        judged.retain(|(_, suspect)| heard(suspect));
+        let repairs = judged.iter().map(|(id, suspect)| self.repair(*id, suspect)).collect();
+        judged.retain(|(_, suspect)| heard(suspect) && self.is_unexplained(suspect));
+        self.submit_unawaited(repairs);
         if let Some((id, first)) = judged.first() {
             tracing::warn!(
                 region = first.region.name,

@@ -11,6 +11,9 @@ use crate::{
     node::{Filter, Node, RegionState},
 };
 
+/// However often filters are discarded, the database spends about a tenth of the time on their keys.
+const REST_PER_SCAN: u32 = 10;
+
 impl<K: Key, V: Clone + Send + Sync + 'static> Region<K, V> {
     /// Keeps a Bloom filter of the keys that have a row, so that reads of other keys answer `None`
     /// without a load. It runs until it is dropped or the cache shuts down.
@@ -28,12 +31,15 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Region<K, V> {
         let Some((node, state)) = self.on_node() else { return };
         let keeping = async {
             // The one in use serves until its successor is complete.
-            let mut in_use = None;
+            let (mut in_use, mut rest) = (None, Duration::ZERO);
             loop {
                 let filter = state.local.filters.begin(expected_keys);
                 // Writes are noted from here on, and a replica has the earlier ones after this.
-                node.executor.sleep(node.settings.settle).await;
-                if self.fill(&node, &state, &filter, &mut all_keys).await.is_some() {
+                node.executor.sleep(rest.max(node.settings.settle)).await;
+                let began = node.now();
+                let filled = self.fill(&node, &state, &filter, &mut all_keys).await;
+                rest = rebuild_every.min(LONGEST).min(REST_PER_SCAN * node.now().since(began));
+                if filled.is_some() {
                     state.counters.filter_builds.bump();
                     let voided = in_use.insert(filter).voided.cancelled();
                     node.executor.within(rebuild_every.min(LONGEST), voided).await;

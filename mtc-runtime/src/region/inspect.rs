@@ -83,7 +83,7 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Region<K, V> {
     /// `None` if there is no cache, or the key is one that is never cached.
     pub async fn inspect<Via>(&'static self, key: impl AsKey<K, Via>) -> Option<Inspection> {
         let (node, state) = self.on_node()?;
-        let mut fetch = Fetch::new(&node, &state, self, tracing::Span::none());
+        let mut fetch = Fetch::new(&node, &state, self);
         fetch.want(key.to_key(), false).then_some(())?;
         Some(fetch.inspect().await)
     }

@@ -21,6 +21,8 @@ pub struct Progress {
     pub failed: u64,
     /// The keys whose entries were wrong, and have been invalidated.
     pub mismatches: u64,
+    /// The keys whose entries differed, perhaps for a write on its way. They have been replaced too.
+    pub inconclusive: u64,
     /// Whether the stream of keys has given an error, which ends it.
     pub cut_short: bool,
 }
@@ -95,6 +97,8 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Region<K, V> {
             if verdict.get() == Some(&true) {
                 so_far.mismatches += 1;
                 on_mismatch(key);
+            } else {
+                so_far.inconclusive += 1;
             }
         };
         let visit = |key| self.audit_key(key, &read);

@@ -47,13 +47,16 @@ pub(crate) struct Trace {
     tier: Option<Tier>,
 }
 
-pub(crate) fn read_span(region: &'static str) -> Span {
-    tracing::debug_span!("mtc.read", region, tier = Empty)
+impl Default for Trace {
+    fn default() -> Self {
+        Self { span: Span::none(), tier: None }
+    }
 }
 
 impl Trace {
-    pub fn new(span: Span) -> Self {
-        Self { span, tier: None }
+    pub fn begin(&mut self, region: &'static str) -> &mut Self {
+        self.span = tracing::debug_span!("mtc.read", region, tier = Empty);
+        self
     }
 
     pub fn answered_by(&mut self, tier: Tier) {

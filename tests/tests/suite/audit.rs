@@ -1,8 +1,8 @@
 //! `audit` and `reconcile`
 
 use futures_util::future::join_all;
-use mtc_runtime::{Region, Tag, cached_read};
-use mtc_tests::{DbError, Mode, Node, Point, Rig, USERS, User, in_modes, pass, until};
+use mtc_runtime::{Region, Tag, cache_update, cached_read, l2::CommandKind};
+use mtc_tests::{At, DbError, Mode, Node, Point, Rig, USERS, User, in_modes, pass, until};
 use sqlx::SqlitePool;
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ const VERDICT: u64 = 10_000;
 async fn audited(mode: Mode) -> Rig {
     let rig = Rig::paused_with(mode, |builder| builder.audit(1.0)).await;
     rig.a.version(1).await;
-    pass(6_000).await;
+    pass(11_000).await;
     rig
 }
 
@@ -54,7 +54,7 @@ async fn unseen_updates_inserts_and_deletes_are_mismatches(mode: Mode) {
     rig.a.save(3, "doomed").await.unwrap();
     rig.a.save(4, "right").await.unwrap();
     rig.a.version(2).await;
-    pass(6_000).await;
+    pass(11_000).await;
     rig.db.put(1, "unseen");
     rig.db.put(2, "unseen");
     rig.db.delete(3).await.unwrap();
@@ -248,4 +248,90 @@ async fn reconciling_counts_what_it_could_not_check_and_ends_with_the_cache() {
         rig.b.cache.scope(USERS.reconcile([1, 2], 1, |id| rig.b.find(id), drop)).await.failed,
         2
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_difference_that_a_resync_leaves_in_doubt_is_reported_and_repaired() {
+    let rig = audited(Mode::Both).await;
+    rig.db.put(1, "unseen");
+    let reconciling = rig.a.cache.scope(USERS.reconcile([1], 1, |id| rig.a.find(id), drop));
+    let (end, ()) = tokio::join!(reconciling, async {
+        pass(1_000).await;
+        rig.a.faults.break_subscription();
+    });
+    assert_eq!((end.mismatches, end.inconclusive), (0, 1));
+    rig.assert_converged(1).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_others_are_looking_up_is_reconciled_too() {
+    let rig = Rig::paused(Mode::L2Only).await;
+    rig.a.version(1).await;
+    rig.db.put(1, "unseen");
+    let behind_another = async |id| {
+        let looked = rig.a.faults.hold(At::After(CommandKind::Read));
+        let other = rig.a.spawn_read(id);
+        looked.reached().await;
+        let (row, ..) = tokio::join!(
+            rig.a.find(id),
+            async {
+                pass(1).await;
+                looked.open()
+            },
+            other
+        );
+        row
+    };
+    assert_eq!(
+        rig.a.cache.scope(USERS.reconcile([1], 1, behind_another, drop)).await.mismatches,
+        1
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn audits_are_bounded_in_the_background_and_by_the_deadline() {
+    #[cached_read(USERS, key = id, skip(node), cache = node.cache, background)]
+    async fn detached(node: Node, id: i64) -> Option<User> {
+        node.db.select(id).await.unwrap();
+        std::future::pending().await
+    }
+    let rig = Rig::paused_with(Mode::Both, |builder| {
+        builder.audit(1.0).load_deadline(Duration::from_millis(50))
+    })
+    .await;
+    rig.a.find_all(&[1, 2]).await.unwrap();
+    for _ in 0..100 {
+        assert_eq!(detached(rig.a.clone(), 1).await, rig.db.row(1));
+    }
+    pass(1).await;
+    assert_eq!(rig.db.loads(), 1 + 8);
+    let _hung = rig.db.hold(Point::Loaded);
+    assert_eq!(tokio::time::timeout(Duration::from_millis(51), rig.a.version(2)).await, Ok(None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_is_sampled_as_a_whole() {
+    let rig = Rig::paused_with(Mode::Both, |builder| builder.audit(0.1).seed(7)).await;
+    for _ in 0..200 {
+        rig.a.find_all(&Vec::from_iter(0..50)).await.unwrap();
+    }
+    assert!((10..35).contains(&rig.db.loads()), "{} loads", rig.db.loads());
+    assert_eq!(rig.a.stats().audits_matched, 50 * (rig.db.loads() as u64 - 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replicas_lag_counts_from_a_slow_writes_commit() {
+    #[cache_update(USERS, key = id, cache = node.cache)]
+    async fn save_slowly(node: &Node, id: i64) -> User {
+        pass(4_000).await;
+        node.db.put(id, "new")
+    }
+    let rig = audited(Mode::Both).await;
+    let old = rig.db.row(1).unwrap();
+    save_slowly(&rig.a, 1).await;
+    rig.db.restore(old);
+    pass(4_000).await;
+    rig.a.version(1).await;
+    pass(VERDICT).await;
+    assert_eq!(verdicts(&rig.a), [0, 0, 1]);
 }

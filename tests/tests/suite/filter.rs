@@ -1,7 +1,7 @@
 //! The existence filter.
 
 use futures_util::{StreamExt, stream};
-use mtc_runtime::{Region, Tag, cache_update, cached_read};
+use mtc_runtime::{Cache, Region, Tag, block_on, cache_update, cached_read};
 use mtc_tests::{DbError, Mode, Node, Point, Rig, USERS, User, in_modes, pass, until};
 use std::time::Duration;
 use tokio::task::JoinHandle;
@@ -202,4 +202,28 @@ async fn a_local_only_region_looks_for_the_fence_too() {
     let row = rig.db.put(2, "new");
     rig.a.cache.scope(SECRETS.invalidate(2)).await;
     assert_eq!(find().await, Ok(Some(row)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_filter_that_is_discarded_often_rests_between_scans() {
+    let rig = Rig::paused(Mode::Both).await;
+    let slowly = || stream::once(pass(2_000)).map(|()| 1);
+    tokio::spawn(rig.b.cache.scope(USERS.keep_filter(100, HOUR, slowly)));
+    for _ in 0..10 {
+        pass(25_000).await;
+        rig.a.cache.scope(USERS.clear()).await;
+    }
+    assert_eq!(rig.b.stats().filter_builds, 10);
+    pass(21_000).await;
+    assert_eq!(rig.b.stats().filter_builds, 10);
+}
+
+#[test]
+fn a_filter_ends_with_the_runtime_that_its_cache_has_borrowed() {
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().unwrap();
+    let cache =
+        runtime.block_on(Cache::builder("test").runtime(runtime.handle().clone()).build()).unwrap();
+    drop(runtime);
+    assert!(!cache.health().running);
+    block_on(cache.scope(USERS.keep_filter(100, HOUR, || [1])));
 }

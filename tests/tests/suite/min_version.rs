@@ -68,3 +68,19 @@ async fn what_a_lagging_replica_gives_is_returned_and_not_stored(mode: Mode) {
     rig.db.put(1, "caught up");
     assert_eq!(rig.a.version(1).await, Some(2));
 }
+
+#[tokio::test]
+async fn a_lagging_replica_brings_no_deleted_row_back() {
+    let rig = Rig::racing(Mode::Both).await;
+    let old = rig.db.row(1).unwrap();
+    rig.a.delete(1).await.unwrap();
+    rig.messages_through().await;
+    rig.db.restore(old);
+    let loaded = rig.db.hold(Point::Loaded);
+    let careful = rig.b.spawn(async |node| find(&node, 1, Some(2)).await);
+    loaded.reached().await;
+    let mut plain = Box::pin(rig.b.version(1));
+    assert!(futures_util::FutureExt::now_or_never(&mut plain).is_none());
+    loaded.open();
+    assert_eq!((careful.await.unwrap(), plain.await), (None, None));
+}

@@ -163,3 +163,47 @@ async fn on_redis_two_nodes_reload_once() {
     }
     assert_eq!((rig.db.loads(), rig.a.stats().refreshes), (2, 1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_refresh_does_not_answer_with_a_row_deleted_meanwhile() {
+    let rig = due(Mode::Both).await;
+    let loaded = rig.db.hold(Point::Loaded);
+    let refresher = rig.a.spawn(async |node| node.find(1).await);
+    loaded.reached().await;
+    rig.a.delete(1).await.unwrap();
+    rig.db.fail(true);
+    loaded.open();
+    assert_eq!(refresher.await.unwrap(), Err(DbError));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_deadline_is_the_callers_and_ends_no_refresh_in_the_background() {
+    let rig = Rig::paused_with(Mode::Both, |builder| {
+        refreshing(builder).load_deadline(Duration::from_millis(10))
+    })
+    .await;
+    rig.a.version(1).await;
+    pass(16_000).await;
+    let loaded = rig.db.hold(Point::Loaded);
+    find_without_waiting(rig.a.clone(), 1).await.unwrap();
+    pass(1_000).await;
+    loaded.open();
+    pass(1).await;
+    assert_eq!((rig.a.stats().refreshes, rig.a.stats().loads_overdue), (1, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refresh_that_its_runtime_never_runs_gives_up_its_lease() {
+    let rig = due(Mode::L2Only).await;
+    let idle = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    let mut read = Box::pin(find_without_waiting(rig.a.clone(), 1));
+    let entered = std::future::poll_fn(|context| {
+        let _idle = idle.enter();
+        read.as_mut().poll(context)
+    });
+    assert_eq!(entered.await.unwrap().unwrap().version, 1);
+    pass(1_100).await;
+    let refreshed = rig.b.version(1).await;
+    idle.shutdown_background();
+    assert_eq!(refreshed, Some(2));
+}

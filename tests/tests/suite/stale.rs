@@ -173,7 +173,7 @@ async fn a_late_load_is_dropped_and_stores_nothing(mode: Mode) {
     assert_eq!([seen(&rig.a).await, seen(&rig.b).await], [FRESH, FRESH]);
 }
 
-in_modes!(#[tokio::test(start_paused = true)] a_waiter_keeps_its_deadline_behind_a_load_that_has_none: l1_only, both);
+in_modes!(#[tokio::test(start_paused = true)] a_waiter_keeps_its_deadline_behind_a_load_that_has_none: l1_only, l2_only, both);
 async fn a_waiter_keeps_its_deadline_behind_a_load_that_has_none(mode: Mode) {
     let rig = expired(mode).await;
     let loaded = rig.db.hold(Point::Loaded);
@@ -213,4 +213,36 @@ async fn on_redis_a_blocking_method_on_a_new_node_gets_the_stale_value() {
         detect_stale(async { failing(&rig.b, 1) }).await,
         (Ok(rig.db.row(1).unwrap()), true)
     );
+}
+
+in_modes!(#[tokio::test(start_paused = true)] waiters_fall_back_together: l2_only, both);
+async fn waiters_fall_back_together(mode: Mode) {
+    let rig = expired(mode).await;
+    rig.db.fail(true);
+    rig.b.faults.delay(Duration::from_millis(2));
+    assert_eq!(join_all((0..200).map(|_| seen(&rig.b))).await, [STALE; 200]);
+    assert!(rig.b.faults.round_trips() <= 3, "{} round trips", rig.b.faults.round_trips());
+}
+
+in_modes!(#[tokio::test(start_paused = true)] a_load_that_stores_nothing_still_ends_the_old_value: l1_only, l2_only, both);
+async fn a_load_that_stores_nothing_still_ends_the_old_value(mode: Mode) {
+    let rig = Rig::paused_with(mode, |builder| lenient(builder).missing_ttl(Duration::ZERO)).await;
+    seen(&rig.a).await.0.unwrap();
+    rig.db.delete(1).await.unwrap();
+    pass(10_001).await;
+    assert_eq!(seen(&rig.a).await, (Ok(None), false));
+    rig.db.fail(true);
+    assert_eq!([seen(&rig.a).await, seen(&rig.b).await], [FAILED, FAILED]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_redis_does_not_use_up_the_deadline() {
+    let rig = Rig::paused_with(Mode::Both, |builder| {
+        lenient(builder).load_deadline(Duration::from_millis(20))
+    })
+    .await;
+    seen(&rig.a).await.0.unwrap();
+    pass(10_001).await;
+    rig.a.faults.delay(Duration::from_millis(50));
+    assert_eq!((seen(&rig.a).await, rig.db.loads()), (FRESH, 2));
 }

@@ -24,6 +24,11 @@ impl Repo {
     }
 }
 
+#[cached_read(USERS, key = id, skip(table), background)]
+async fn constant(table: &'static str, id: i64) -> Option<User> {
+    User::find(id).filter(|_| !table.is_empty())
+}
+
 #[async_trait::async_trait]
 trait Users {
     async fn boxed(self: Arc<Self>, id: i64) -> Option<User>;
@@ -39,7 +44,8 @@ impl Users for Repo {
 
 fn main() {
     let repo = Arc::new(Repo("pool".into()));
-    assert_loads_and_hits((2, 3), async {
+    assert_loads_and_hits((2, 4), async {
+        assert_eq!(constant("users", 1).await, User::find(1));
         assert_eq!(sendable(Arc::clone(&repo).shared(1)).await, User::find(1));
         assert_eq!(Arc::clone(&repo).boxed(1).await, User::find(1));
         assert_eq!(sendable(repo.copying(1, Some(1))).await.ok(), User::find(1));

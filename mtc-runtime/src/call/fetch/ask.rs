@@ -70,6 +70,11 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             };
             let opened = self.open(place, reply, asked);
             match opened.and_then(|opened| Some((self.hold(place, reply, &opened, now)?, opened))) {
+                Some((held, Opened { expired, .. })) if !self.accepts(&held) => {
+                    self.wanted[place].skipped = (!expired).then(|| Box::new(held));
+                    self.note_stale(place, reply, None);
+                    holder_failed |= self.miss(place, reply, yielding);
+                }
                 Some((held, opened @ Opened { expired: false, .. })) => {
                     extensions.extend(self.extension(link, place, reply, &opened, asked));
                     let due = !yielding && self.is_due(reply, &opened, asked);
@@ -263,7 +268,10 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             None if reply.record.state == State::Absent => {}
             None => _ = local.shelf.as_ref().map(|shelf| shelf.remove(wanted.id.short())),
         }
-        wanted.stale = stale.map(Box::new);
+        wanted.stale = stale.map(Arc::new);
+        if let Some(flight) = &wanted.flight {
+            flight.stale.lock().clone_from(&wanted.stale);
+        }
     }
 
     /// Moves a key on whose entry is of no use. Tells whether a load has come to nothing for this call:

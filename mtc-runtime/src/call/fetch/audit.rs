@@ -2,6 +2,7 @@
 
 use parking_lot::Mutex;
 use std::sync::Arc;
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Fetch, Stage};
 use crate::{
@@ -17,6 +18,8 @@ pub(super) struct Audit {
     era: u64,
     reconciliation: Option<Arc<Mutex<Verdicts>>>,
     cached: Option<Cached>,
+    /// Held while it runs in the background.
+    pub room: Option<OwnedSemaphorePermit>,
 }
 
 /// What is known of the answer that is audited.
@@ -33,7 +36,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         self.region.equal?;
         let (local, reconciliation) = (&self.state.local, context::reconciliation());
         let (era, ticket) = (local.era(), local.audit_ticket(id));
-        Some(Box::new(Audit { ticket, era, reconciliation, cached: None }))
+        Some(Box::new(Audit { ticket, era, reconciliation, cached: None, room: None }))
     }
 
     pub(super) fn is_reconciling(&self) -> bool {
@@ -44,19 +47,23 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     /// A tier has just answered the key. If that is to be audited, it waits for the body.
     pub(super) fn audit_answer(&mut self, place: usize, cached: Cached) {
         let wanted = &mut self.wanted[place];
-        if let (Some(audit), Stage::Answered(row)) = (&mut wanted.audit, &wanted.stage) {
+        if let (Some(audit), Stage::Answered(row)) = (&mut wanted.audit, &wanted.stage)
+            && (self.can_say_none || Self::has_value(row))
+        {
             (audit.cached, wanted.spare) = (Some(cached), Some(Arc::clone(row)));
-            wanted.stage = Stage::Audit;
+            wanted.stage = Stage::Aside;
         }
     }
 
     /// The caller gets the cached answer either way: the body's may be from a replica that is behind.
     pub(super) fn conclude_audit(&mut self, place: usize, value: Option<&V>, version: Option<i64>) {
         let wanted = &mut self.wanted[place];
-        let audit = wanted.audit.take().filter(|_| matches!(wanted.stage, Stage::Audit));
+        let audit = wanted.audit.take().filter(|_| matches!(wanted.stage, Stage::Aside));
         let row = wanted.spare.as_ref().and_then(|row| row.downcast_ref::<Row<K, V>>());
         let (Some(audit), Some(row), Some(equal)) = (audit, row, self.region.equal) else { return };
-        let Audit { ticket, era, reconciliation, cached: Some(cached) } = *audit else { return };
+        let Audit { ticket, era, reconciliation, cached: Some(cached), .. } = *audit else {
+            return;
+        };
         let same = match (&row.value, value) {
             (Some(cached), Some(loaded)) => equal(cached, loaded),
             (cached, loaded) => cached.is_none() && loaded.is_none(),
@@ -67,10 +74,11 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         let (counters, mut verdict) = (&self.state.counters, None);
         if same {
             counters.audits_matched.bump();
-        } else if (behind && !cached.settled) || value.is_some_and(|value| !equal(value, value)) {
-            counters.audits_inconclusive.bump();
         } else {
-            let watch = Watch { ticket, era, tags: cached.tags };
+            // A value with a NaN differs even from itself.
+            let excused =
+                (behind && !cached.settled) || value.is_some_and(|value| !equal(value, value));
+            let watch = Watch { ticket, era, tags: cached.tags, excused };
             verdict = Some(self.node.suspect(&self.state, wanted.id, watch));
         }
         if let Some(verdicts) = reconciliation {

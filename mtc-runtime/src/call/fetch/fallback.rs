@@ -1,12 +1,13 @@
 //! The answers that a call can give in place of its load: one that it is refreshing or auditing, or an
 //! expired one.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use super::{Fetch, Stage};
+use super::{Fetch, Stage, Wanted};
 use crate::{
     clock::Moment,
     context,
+    executor::Timer,
     l1::{Held, Row, SharedRow},
     node::Turn,
     telemetry::Tier,
@@ -26,8 +27,18 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         Some(wanted.spare.as_ref()?.downcast_ref::<Row<K, V>>()?.value.clone())
     }
 
+    /// Readies the call for a task of its own. False if it is one audit too many.
+    pub fn detach(&mut self) -> bool {
+        self.detached = true;
+        self.lead.iter().for_each(|lead| lead.crew.pulse.park());
+        self.wanted.iter_mut().filter_map(|wanted| wanted.audit.as_mut()).all(|audit| {
+            audit.room = self.state.background_audits.try_enter();
+            audit.room.is_some()
+        })
+    }
+
     /// The key's expired value, unless a write of it has been heard of by now.
-    fn stale(&self, place: usize) -> Option<SharedRow> {
+    pub(super) fn stale(&self, place: usize) -> Option<SharedRow> {
         let now = self.node.now();
         let stands = |held: &&Held| {
             now < held.expires + held.grace
@@ -79,37 +90,54 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         self.gives_up();
     }
 
-    pub(super) fn overdue_at(&self) -> Option<Moment> {
-        let deadline = self.state.settings.load_deadline;
-        (!deadline.is_zero()).then(|| self.began + deadline)
+    /// The time spent on L2 has a limit of its own, and must not leave a sound database none.
+    fn overdue_at(&self) -> Moment {
+        let settings = &self.state.settings;
+        match settings.load_deadline {
+            _ if self.detached => self.began + settings.load_wait.max(settings.load_deadline),
+            Duration::ZERO => Moment::NEVER,
+            deadline => {
+                self.began + deadline + self.node.settings.l2_timeout.saturating_sub(self.budget)
+            }
+        }
+    }
+
+    /// When a wait has to stop for the deadline: never, if that has passed with nothing to fall back on.
+    pub(super) fn overdue_after(&self, now: Moment) -> Moment {
+        Some(self.overdue_at()).filter(|at| now < *at).unwrap_or(Moment::NEVER)
+    }
+
+    /// Ends at the deadline, if the call could fall back then.
+    pub(super) fn deadline_timer(&self) -> Option<Timer> {
+        let at = Some(self.overdue_at()).filter(|at| *at != Moment::NEVER)?;
+        self.fallbacks().map(|_| self.node.executor.timer(at.since(self.node.now())))
     }
 
     /// Whether the deadline has passed, and the call has fallen back for that.
     pub(super) fn gives_up(&mut self) -> bool {
-        let overdue = self.overdue_at().is_some_and(|at| at <= self.node.now());
-        // A method that cannot say "no row" has only its body to say it.
-        let is_absence = |spare: &SharedRow| {
-            spare.downcast_ref::<Row<K, V>>().is_none_or(|row| row.value.is_none())
-        };
-        let gives_up = overdue
-            && !self.wanted.iter().filter_map(|wanted| wanted.spare.as_ref()).any(is_absence)
-            && self.fall_back();
+        let gives_up = self.overdue_at() <= self.node.now() && self.fall_back();
         self.state.counters.loads_overdue.add(gives_up.into());
         gives_up
     }
 
-    /// Answers every key that is left without its load, if there are any and each has an answer.
-    pub fn fall_back(&mut self) -> bool {
-        let places = self.unanswered();
-        let fallback =
-            |place: &usize| self.wanted[*place].spare.clone().or_else(|| self.stale(*place));
-        let rows: Option<Vec<_>> = places.iter().map(fallback).collect();
-        let Some(rows) = rows.filter(|rows| !rows.is_empty() && !self.has_strangers) else {
-            return false;
+    /// The keys that are left with an answer for each, if there are any and each has one.
+    fn fallbacks(&self) -> Option<Vec<(usize, SharedRow)>> {
+        let fallback = |place: usize| {
+            let Wanted { spare, flight, stage, .. } = &self.wanted[place];
+            let replaced = matches!(stage, Stage::Load(_))
+                && flight.as_ref().is_some_and(|flight| !self.state.local.stands(&flight.claim));
+            Some((place, spare.clone().or_else(|| self.stale(place)).filter(|_| !replaced)?))
         };
+        let rows: Option<Vec<_>> = self.unanswered().into_iter().map(fallback).collect();
+        rows.filter(|rows| !rows.is_empty() && !self.has_strangers)
+    }
+
+    /// Answers every key that is left without its load, if it can.
+    pub fn fall_back(&mut self) -> bool {
+        let Some(rows) = self.fallbacks() else { return false };
         // First, so that the waiters find it when they wake.
         self.back_off();
-        for (place, row) in places.into_iter().zip(rows) {
+        for (place, row) in rows {
             if !self.take_spare(place) {
                 self.serve_stale(place, row);
             }
@@ -118,7 +146,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     }
 
     fn back_off(&self) {
-        for place in self.places(|stage| !matches!(stage, Stage::Answered(_) | Stage::Audit)) {
+        for place in self.places(|stage| !matches!(stage, Stage::Answered(_) | Stage::Aside)) {
             self.state.backoff.failed(self.wanted[place].id, self.node.now());
         }
     }

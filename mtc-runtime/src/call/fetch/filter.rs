@@ -25,7 +25,8 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             self.wanted[*place].spare.is_none() && self.filter_lacking(*place).is_some()
         };
         let open = self.places(|stage| matches!(stage, Stage::Open)).into_iter();
-        let mut places: Few<_> = open.filter(|_| self.options.may_filter()).filter(lacks).collect();
+        let mut places: Few<_> =
+            open.filter(|_| self.can_say_none && self.options.may_filter()).filter(lacks).collect();
         if places.is_empty() {
             return;
         }

@@ -28,6 +28,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             let trusted = trust.ends(facts.began);
             let stale_until = facts.expires().min(trusted) + facts.grace();
             let (state, until) = if valid && now < ends.min(trusted) {
+                let ends = if trust.holds_at(now) { ends } else { ends.min(trusted) };
                 (EntryState::of(facts.traits.state), Some(ends))
             } else if valid && !facts.grace().is_zero() && now < stale_until {
                 (EntryState::Stale, Some(stale_until))

@@ -8,13 +8,8 @@ use std::{
     task::{Context, Poll},
 };
 
-use super::Fetch;
-use crate::{
-    call::body,
-    clock::{Moment, nanos},
-    node::Pulse,
-    telemetry::Tier,
-};
+use super::{Fetch, Stage};
+use crate::{call::body, clock::nanos, node::Pulse, telemetry::Tier};
 
 pin_project! {
     struct Loading<'a, K: 'static, V: 'static, F> {
@@ -49,8 +44,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         loader: F,
     ) -> impl Future<Output = Option<F::Output>> {
         if let Some(fetch) = &mut fetch {
-            let left = fetch.overdue_at().map(|at| at.since(fetch.node.now()));
-            fetch.timer = left.map(|left| fetch.node.executor.timer(left));
+            fetch.timer = fetch.deadline_timer();
         }
         Loading { fetch, body: body(loader) }
     }
@@ -60,12 +54,21 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             && self.gives_up()
     }
 
+    fn needs_body(&mut self) -> bool {
+        for wanted in self.wanted.iter_mut().filter(|_| !self.can_say_none) {
+            if matches!(&wanted.stage, Stage::Answered(row) if !Self::has_value(row)) {
+                (wanted.stage, wanted.spare) = (Stage::Aside, None);
+            }
+        }
+        !self.unanswered().is_empty()
+    }
+
     /// Waits until the body may run, or is no longer needed.
     ///
     /// Cached reads inside a body bypass the cache, and so never come here. One in a task that the body
     /// has spawned does, and may be what every running load waits for.
     pub(super) async fn wait_for_room(&mut self) {
-        if self.state.limit.is_none() || self.unanswered().is_empty() {
+        if self.state.limit.is_none() || !self.needs_body() {
             return;
         }
         let (node, state) = (Arc::clone(&self.node), Arc::clone(&self.state));
@@ -86,15 +89,22 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         let pulse = self.lead.as_ref().map(|lead| Arc::clone(&lead.crew.pulse));
         let (mut entering, since, patience) =
             (pin!(limit.enter()), node.now(), state.settings.load_wait);
+        // The loads that it would wait for cannot go on while it blocks their thread.
+        let in_the_way = self.blocking
+            && node.flights.crews().iter().any(|crew| crew.pulse.parked_on_this_thread());
+        if in_the_way {
+            return state.counters.loads_over_limit.bump();
+        }
         loop {
             let now = node.now();
-            let overdue = self.overdue_at().filter(|at| now < *at).unwrap_or(Moment::NEVER);
-            let waiting = node
-                .executor
-                .within(overdue.min(limit.stuck_at(since, patience)).since(now), &mut entering);
+            let until = self.overdue_after(now).min(limit.stuck_at(since, patience));
+            let waiting = node.executor.within(until.since(now), &mut entering);
             self.permit = Pulse::watch(pulse.as_deref(), waiting).await.flatten();
             self.take_what_came_meanwhile();
-            if self.gives_up() || self.unanswered().is_empty() {
+            if self.permit.is_some() && !self.is_patient() {
+                Pulse::watch(pulse.as_deref(), self.look_up_again()).await;
+            }
+            if self.gives_up() || !self.needs_body() {
                 self.permit = None;
                 return;
             }

@@ -6,6 +6,7 @@ use super::{Fetch, Stage};
 use crate::{
     node::{Link, Node, Outcome},
     protocol::Token,
+    telemetry::Tier,
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
@@ -100,13 +101,27 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             if yielding || first_blocker <= own_rank || pause >= YIELDING_PAUSE {
                 yielding |= self.yield_unblocked(yielding);
             }
-            let left = self.overdue_at().map(|at| at.since(self.node.now()));
-            self.node
-                .executor
-                .sleep(left.filter(|left| !left.is_zero()).map_or(pause, |left| left.min(pause)))
-                .await;
-            pause = LONGEST_PAUSE.min(2 * pause);
             self.budget = budget;
+            let now = self.node.now();
+            self.node.executor.sleep(pause.min(self.overdue_after(now).since(now))).await;
+            pause = LONGEST_PAUSE.min(2 * pause);
+        }
+    }
+
+    /// For a call that has queued for so long that others have stopped waiting for its lease, or it for
+    /// theirs. One of them may have stored the key.
+    pub(super) async fn look_up_again(&mut self) {
+        let (node, places) =
+            (Arc::clone(&self.node), self.places(|stage| matches!(stage, Stage::Load(Some(_)))));
+        let Some(link) = node.link.as_ref().filter(|_| !places.is_empty()) else { return };
+        let asked = node.now();
+        let replies = self.peek(link, &places).await;
+        self.ask_for_listed_tags(link, &replies).await;
+        for (place, reply) in places.into_iter().zip(replies) {
+            if let Some(held) = reply.and_then(|reply| self.usable(place, &reply, asked)) {
+                self.trace.answered_by(Tier::L2);
+                self.answer_alone(place, held.row);
+            }
         }
     }
 

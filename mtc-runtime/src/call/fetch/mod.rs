@@ -22,7 +22,6 @@ use futures_util::future::join_all;
 use smallvec::SmallVec;
 use std::{hash::Hash, sync::Arc, time::Duration};
 use tokio::sync::OwnedSemaphorePermit;
-use tracing::Span;
 
 use self::{audit::Audit, lookup::Lookup};
 use super::{Options, key_id, tag_ids};
@@ -39,6 +38,7 @@ use crate::{
 /// How many loads a call sees fail before it runs its own beside any others.
 const MOST_FAILURES: u32 = 2;
 
+#[expect(clippy::struct_excessive_bools, reason = "none depends on another")]
 pub(crate) struct Fetch<K: 'static, V: 'static> {
     pub node: Arc<Node>,
     pub state: Arc<RegionState>,
@@ -59,6 +59,10 @@ pub(crate) struct Fetch<K: 'static, V: 'static> {
     load_ended: Moment,
     failures_seen: u32,
     blocking: bool,
+    /// Whether it runs in a task that nobody waits for.
+    detached: bool,
+    /// Whether the method has a way to say "no row" other than its body.
+    pub can_say_none: bool,
     /// Whether the call also has a key that is never cached, and so has to run its body.
     has_strangers: bool,
     /// Whether its tags can be cached, once it has its options.
@@ -83,7 +87,9 @@ struct Wanted<K> {
     /// A valid answer, which the call is refreshing or auditing.
     spare: Option<SharedRow>,
     /// An expired value from L2.
-    stale: Option<Box<Held>>,
+    stale: Option<Arc<Held>>,
+    /// An answer from L2 that the call's options do not accept.
+    skipped: Option<Box<Held>>,
     /// Whether it is this call's turn to load the key again after a failure.
     retrying: bool,
     audit: Option<Box<Audit>>,
@@ -97,8 +103,8 @@ enum Stage {
     Blocked(Token),
     /// The body has to load it, and may store it under this lease. Without one it bypasses L2.
     Load(Option<Token>),
-    /// The body has to load it for an audit.
-    Audit,
+    /// The cache has answered, and the body runs all the same: for an audit, or to say "no row".
+    Aside,
     Answered(SharedRow),
 }
 
@@ -108,7 +114,6 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         node: &Arc<Node>,
         state: &Arc<RegionState>,
         region: &'static Region<K, V>,
-        span: Span,
     ) -> Box<Self> {
         state.local.prepare::<K, V>();
         let began = node.now();
@@ -128,11 +133,13 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             load_ended: began,
             failures_seen: 0,
             blocking: false,
+            detached: false,
+            can_say_none: true,
             has_strangers: false,
             cacheable: None,
             permit: None,
             timer: None,
-            trace: Trace::new(span),
+            trace: Trace::default(),
         })
     }
 
@@ -158,6 +165,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             unreached: false,
             spare: None,
             stale: None,
+            skipped: None,
             retrying: false,
             audit: audited.then(|| self.begin_audit(id)).flatten(),
             loaded: None,
@@ -210,6 +218,9 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         if let Some(cacheable) = self.cacheable {
             return cacheable;
         }
+        if !self.wanted.is_empty() || self.state.settings.trace_hits {
+            self.trace.begin(self.state.name);
+        }
         self.options = options.clone();
         self.options.start_ttl(self.began);
         let labels = self.options.tags.take();
@@ -239,7 +250,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 break;
             }
             self.lead = None;
-            for place in self.places(|stage| !matches!(stage, Stage::Answered(_) | Stage::Audit)) {
+            for place in self.places(|stage| !matches!(stage, Stage::Answered(_) | Stage::Aside)) {
                 self.wanted[place].stage = Stage::Open;
             }
         }
@@ -265,6 +276,10 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         (0..self.wanted.len()).filter(|place| wanted(&self.wanted[*place].stage)).collect()
     }
 
+    fn has_value(row: &SharedRow) -> bool {
+        row.downcast_ref::<Row<K, V>>().is_some_and(|row| row.value.is_some())
+    }
+
     fn unanswered(&self) -> Few<usize> {
         self.places(|stage| !matches!(stage, Stage::Answered(_)))
     }
@@ -279,7 +294,9 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 return;
             }
             let ids: Few<_> = open.iter().map(|place| self.wanted[*place].id).collect();
-            match self.node.board(&self.state, &ids, tags.as_ref(), self.is_patient()) {
+            // A shared answer would go unchecked.
+            let joins = self.is_patient() && !self.is_reconciling();
+            match self.node.board(&self.state, &ids, tags.as_ref(), joins) {
                 Boarding::Join(joined) => {
                     self.wait_for(
                         joined.into_iter().map(|(at, flight)| (open[at], flight)).collect(),
@@ -307,21 +324,23 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             node.end_flights(&stuck.cloned().collect::<Vec<_>>(), &Outcome::Abandoned);
         }
         let outcomes = join_all(flights.map(|flight| flight.outcome.wait()));
-        let until =
-            self.deadline().min(self.overdue_at().filter(|at| now < *at).unwrap_or(Moment::NEVER));
+        let until = self.deadline().min(self.overdue_after(now));
         let timed_out = node.executor.within(until.since(now), outcomes).await.is_none();
         // The call has only stopped to see whether it can do without.
         let interrupted = timed_out && until < self.deadline() && until <= node.now();
         let mut failed = timed_out && !interrupted;
         for (place, flight) in &joined {
+            let stale = flight.stale.lock().clone();
+            self.wanted[*place].stale = stale.filter(|held| self.accepts(held));
             // The flight's own tags, TTL and age were not known when this call joined it.
             let fresh = |held: &Held| {
                 let since = held.claim.tag_writes;
                 (since == tag_writes || node.tags.untouched(held.tags.as_ref(), since))
                     && now <= held.expires
                     && now < node.trust().ends(held.claim.began)
-                    && self.options.accepts(held.traits(), held.version)
+                    && self.accepts(held)
             };
+
             match flight.outcome.get() {
                 Some(Outcome::Answered(held)) if fresh(held) => {
                     self.state.counters.coalesced.bump();

@@ -62,7 +62,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         })
     }
 
-    /// As L1 would hold it from `now` on, if it will do for the call's options.
+    /// As L1 would hold it from `now` on.
     pub(super) fn hold(
         &self,
         place: usize,
@@ -71,7 +71,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         now: Moment,
     ) -> Option<Held> {
         let claim = self.wanted[place].flight.as_ref()?.claim.clone();
-        let held = Held {
+        Some(Held {
             claim: Claim { began: claim.began.min(self.as_of), ..claim },
             expires: opened.ends.min(now + self.state.settings.l1_ttl),
             grace: opened.grace,
@@ -81,8 +81,17 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             tags: opened.tags.clone(),
             timed: opened.timed,
             bytes: opened.bytes,
-        };
-        self.options.accepts(held.traits(), held.version).then_some(held)
+        })
+    }
+
+    /// The record's answer, if it has not expired and will do for the call's options.
+    pub(super) fn usable(&self, place: usize, reply: &Reply, asked: Moment) -> Option<Held> {
+        let opened = self.open(place, reply, asked).filter(|opened| !opened.expired)?;
+        self.hold(place, reply, &opened, self.node.now()).filter(|held| self.accepts(held))
+    }
+
+    pub(super) fn accepts(&self, held: &Held) -> bool {
+        self.options.accepts(held.traits(), held.version)
     }
 
     /// Whether it is a value within `refresh_ahead` of its end, and in the second half of its life.

@@ -48,7 +48,8 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 let cached = Cached {
                     version: facts.version(),
                     tags: facts.tags().map(|(tags, since)| (Arc::clone(tags), since)),
-                    settled: facts.began + self.node.settings.settle <= now,
+                    // A write that is stored has committed within `settle` of its beginning.
+                    settled: facts.began + 2 * self.node.settings.settle <= now,
                 };
                 (!self.is_reconciling() && facts.take_refresh(now, next), cached)
             };

@@ -14,7 +14,7 @@ use crate::{
     codec::Unstorable,
     l1::{Held, Row, SharedRow},
     l2::{Command, Reply},
-    node::{Link, Pulse, stripes},
+    node::{Intent, Link, Pulse, stripes},
     protocol::{Answer, Envelope, Id, Op, State},
     telemetry::Tier,
 };
@@ -43,6 +43,17 @@ enum Fate {
     Share,
     /// For this call alone.
     Withhold,
+    /// Older than the caller knows the row to be, and so from a replica that is behind.
+    Behind,
+}
+
+/// A load's `own` answer, unless the `other` has the later version.
+fn newer(own: Held, other: Option<Held>) -> Held {
+    let is_later = |other: &Held| match other.state {
+        State::Tombstone => other.version >= own.version,
+        _ => other.version > own.version,
+    };
+    other.filter(|other| own.version.is_some() && is_later(other)).unwrap_or(own)
 }
 
 impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
@@ -60,10 +71,9 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         }
         let version = options.version_of(self.region, value.as_ref()).filter(|_| value.is_some());
         self.conclude_audit(place, value.as_ref(), version);
-        let audited = matches!(self.wanted[place].stage, Stage::Answered(_));
-        if !audited {
-            self.state.counters.refreshes.add(self.wanted[place].spare.take().is_some().into());
-            self.state.backoff.succeeded(self.wanted[place].id);
+        let aside = !matches!(self.wanted[place].stage, Stage::Load(_));
+        let refreshed = !aside && self.wanted[place].spare.take().is_some();
+        if !matches!(self.wanted[place].stage, Stage::Answered(_)) {
             self.trace.answered_by(Tier::Load);
         }
         let (node, state) = (&self.node, &self.state);
@@ -77,22 +87,26 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         };
         // It may have ended long before, and so before a waiter came.
         let ended = found && ttl.is_zero();
-        let fate =
-            if audited || !options.when || ended || (options.tags.is_some() && tags.is_none()) {
-                Fate::Withhold
-            } else {
-                match value
-                    .as_ref()
-                    .map_or(Ok(Bytes::new()), |value| seal(node, state, self.region, value))
-                {
-                    // A row that is older than the caller knows it to be is from a replica that is behind.
-                    _ if ttl.is_zero() || (found && !options.reaches(version)) => Fate::Share,
-                    Ok(sealed) => Fate::Send(sealed),
-                    Err(Unstorable::TooLarge) => Fate::Share,
-                    Err(_) => Fate::Keep,
-                }
-            };
+        let fate = if version.is_some() && !aside && !options.reaches(version) {
+            Fate::Behind
+        } else if aside || !options.when || ended || (options.tags.is_some() && tags.is_none()) {
+            Fate::Withhold
+        } else {
+            match value
+                .as_ref()
+                .map_or(Ok(Bytes::new()), |value| seal(node, state, self.region, value))
+            {
+                _ if ttl.is_zero() => Fate::Share,
+                Ok(sealed) => Fate::Send(sealed),
+                Err(Unstorable::TooLarge) => Fate::Share,
+                Err(_) => Fate::Keep,
+            }
+        };
         if found { &state.counters.loads_value } else { &state.counters.loads_none }.bump();
+        state.counters.refreshes.add(refreshed.into());
+        if !aside && (refreshed || !state.settings.stale_if_error.is_zero()) {
+            self.supersede(place, &fate, refreshed);
+        }
         let sealed = if let Fate::Send(sealed) = &fate { &sealed[..] } else { &[] };
         let wanted = &mut self.wanted[place];
         wanted.loaded = Some(Box::new(Loaded {
@@ -105,6 +119,19 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             tags,
             fate,
         }));
+    }
+
+    /// A load that stores nothing still shows that the value which it was to replace is out of date.
+    fn supersede(&self, place: usize, fate: &Fate, refreshed: bool) {
+        let (node, state, id) = (&self.node, &self.state, self.wanted[place].id);
+        state.backoff.succeeded(id);
+        if !matches!(fate, Fate::Send(_) | Fate::Behind)
+            && (refreshed || self.stale(place).is_some())
+        {
+            let intent =
+                Intent::invalidation(Arc::clone(state), state.target(id), node.writes.token());
+            node.submit_unawaited(vec![intent]);
+        }
     }
 
     /// What the body found, even if a write overtook it.
@@ -132,6 +159,10 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 Fate::Send(_) | Fate::Keep => self.keep(place, held),
                 Fate::Share => self.share(place, held),
                 Fate::Withhold => self.wanted[place].stage = Stage::Answered(held.row),
+                Fate::Behind => {
+                    let skipped = self.wanted[place].skipped.take().map(|skipped| *skipped);
+                    self.wanted[place].stage = Stage::Answered(newer(held, skipped).row);
+                }
             }
         }
         self.give_up();
@@ -201,10 +232,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 self.state.counters.l2_stores_accepted.bump();
                 self.keep(place, held);
             } else {
-                let opened = self.open(place, &reply, asked).filter(|opened| !opened.expired);
-                let instead =
-                    opened.and_then(|opened| self.hold(place, &reply, &opened, self.node.now()));
-                self.rejected(place, instead);
+                self.rejected(place, self.usable(place, &reply, asked));
             }
         }
     }
@@ -215,11 +243,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         self.state.counters.l2_stores_rejected.bump();
         self.state.count_fill(false);
         let Some((own, _)) = self.own(place, Moment::NEVER) else { return };
-        let newer = |other: &Held| match other.state {
-            State::Tombstone => own.version.is_some() && other.version >= own.version,
-            _ => own.version.is_some() && other.version > own.version,
-        };
-        self.share(place, instead.filter(newer).unwrap_or(own));
+        self.share(place, newer(own, instead));
     }
 
     /// A generation that is asked for after the body counts only if it is from before the body: it

@@ -133,7 +133,8 @@ impl<K, V> Drop for Write<K, V> {
     /// The body failed, panicked or was cancelled, and the database may have changed all the same.
     fn drop(&mut self) {
         let Some(mut open) = self.open.take() else { return };
-        if self.keys.is_none() && self.new_row {
+        let unknown_row = self.keys.is_none() && self.new_row;
+        if unknown_row {
             // No entry is wrong for long, but an existence filter would hide the row for good.
             open.ids.push(open.bound.state.unknown_row);
         }
@@ -149,7 +150,8 @@ impl<K, V> Drop for Write<K, V> {
         if let Some(scope) = &open.scope {
             return scope.hold(writes, true);
         }
-        outgoing::send_in_doubt(writes);
+        // A filter is built again only after `settle`, so it needs no second invalidation.
+        if unknown_row { outgoing::send_unawaited(writes) } else { outgoing::send_in_doubt(writes) }
     }
 }
 
