@@ -246,3 +246,22 @@ async fn a_slow_redis_does_not_use_up_the_deadline() {
     rig.a.faults.delay(Duration::from_millis(50));
     assert_eq!((seen(&rig.a).await, rig.db.loads()), (FRESH, 2));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_method_that_cannot_say_none_gets_no_value_once_another_node_found_none() {
+    #[cached_read(USERS, key = id, skip(node), cache = node.cache)]
+    async fn required(node: &Node, id: i64) -> Result<User, DbError> {
+        node.db.row(id).ok_or(DbError)
+    }
+    let rig = Rig::paused_with(Mode::Both, |builder| lenient(builder).max_loads(9)).await;
+    seen(&rig.a).await.0.unwrap();
+    rig.db.delete(1).await.unwrap();
+    pass(10_001).await;
+    let loaded = rig.db.hold(Point::Loaded);
+    let holder = rig.a.spawn_read(1);
+    loaded.reached().await;
+    let waiter = rig.b.spawn(async |node| required(&node, 1).await);
+    pass(10).await;
+    loaded.open();
+    assert_eq!((holder.await.unwrap(), waiter.await.unwrap()), (None, Err(DbError)));
+}

@@ -339,3 +339,24 @@ async fn a_primary_that_is_cut_off_is_not_believed_about_itself() {
         .await
         .expect("it goes on using the primary");
 }
+
+#[tokio::test]
+async fn filters_and_reconciliation_reach_every_primary() {
+    let (cluster, site) = (Deployment::cluster(false, STEADY), Site::new());
+    let brief = Duration::from_millis(50);
+    let builder = || cluster.configure(patient().settle(brief).l2_timeout(Duration::from_secs(2)));
+    let (a, b) = (site.node_from(builder()).await, site.node_from(builder()).await);
+    tokio::spawn(b.cache.scope(USERS.keep_filter(100_000, Duration::MAX, || IDS)));
+    until("the filter", || b.stats().filter_builds == 1).await;
+    a.save(1_000, "new").await.unwrap();
+    assert_eq!(find_many(&b, &Vec::from_iter(1_000..1_300)).await.unwrap().len(), 1);
+    assert_eq!((b.stats().filtered, site.db.loads()), (299, 0));
+
+    site.loads(&a).await;
+    for id in IDS.step_by(10) {
+        site.db.put(id, "unseen");
+    }
+    let end = b.cache.scope(USERS.reconcile(IDS, 16, |id| b.find(id), drop)).await;
+    assert_eq!((end.done, end.failed, end.mismatches), (300, 0, 30));
+    site.converges(&a).await;
+}

@@ -126,7 +126,9 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             let Wanted { spare, flight, stage, .. } = &self.wanted[place];
             let replaced = matches!(stage, Stage::Load(_))
                 && flight.as_ref().is_some_and(|flight| !self.state.local.stands(&flight.claim));
-            Some((place, spare.clone().or_else(|| self.stale(place)).filter(|_| !replaced)?))
+            // The cache has answered such a key, so any older value has been replaced.
+            let stale = || self.stale(place).filter(|_| !matches!(stage, Stage::Aside));
+            Some((place, spare.clone().or_else(stale).filter(|_| !replaced)?))
         };
         let rows: Option<Vec<_>> = self.unanswered().into_iter().map(fallback).collect();
         rows.filter(|rows| !rows.is_empty() && !self.has_strangers)

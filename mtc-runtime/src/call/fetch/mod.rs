@@ -1,6 +1,6 @@
 //! What a read does about the keys that L1 cannot answer, be they one or many.
 //!
-//! It looks at L1 more closely (`second_look`), waits for other calls' flights (here), asks L2 (`lookup`,
+//! It looks at L1 more closely (`second_look`), waits for other calls' flights (`join`), asks L2 (`lookup`,
 //! in rounds of `ask`), runs the body (`load`), and stores what that found (`store`). A key may have
 //! another answer meanwhile, which the call is refreshing, may serve stale (`fallback`) or is checking
 //! (`audit`).
@@ -11,6 +11,7 @@ mod fallback;
 #[cfg(feature = "bloom")]
 mod filter;
 mod inspect;
+mod join;
 mod load;
 mod lookup;
 mod open;
@@ -18,7 +19,6 @@ mod second_look;
 mod store;
 
 use foldhash::HashMap;
-use futures_util::future::join_all;
 use smallvec::SmallVec;
 use std::{hash::Hash, sync::Arc, time::Duration};
 use tokio::sync::OwnedSemaphorePermit;
@@ -30,7 +30,7 @@ use crate::{
     clock::Moment,
     executor::Timer,
     l1::{Held, Row, SharedRow},
-    node::{Boarding, Few, Flight, Lead, Node, Outcome, Pulse, RegionState, stripes},
+    node::{Few, Flight, Lead, Node, Outcome, Pulse, RegionState},
     protocol::{Id, Token},
     telemetry::{Tier, Trace},
 };
@@ -282,77 +282,6 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
 
     fn unanswered(&self) -> Few<usize> {
         self.places(|stage| !matches!(stage, Stage::Answered(_)))
-    }
-
-    /// The body runs once, so a call has to see others' flights through before it starts its own.
-    async fn join_or_lead(&mut self) {
-        let tags = self.tags.as_ref().map(|tags| stripes(tags.iter().copied()));
-        loop {
-            self.spare_the_database();
-            let open = self.places(|stage| matches!(stage, Stage::Open));
-            if open.is_empty() {
-                return;
-            }
-            let ids: Few<_> = open.iter().map(|place| self.wanted[*place].id).collect();
-            // A shared answer would go unchecked.
-            let joins = self.is_patient() && !self.is_reconciling();
-            match self.node.board(&self.state, &ids, tags.as_ref(), joins) {
-                Boarding::Join(joined) => {
-                    self.wait_for(
-                        joined.into_iter().map(|(at, flight)| (open[at], flight)).collect(),
-                    )
-                    .await;
-                }
-                Boarding::Lead(lead) => {
-                    for (place, flight) in open.into_iter().zip(&lead.crew.flights) {
-                        self.wanted[place].flight = Some(Arc::clone(flight));
-                    }
-                    self.lead = Some(lead);
-                    return;
-                }
-            }
-        }
-    }
-
-    async fn wait_for(&mut self, mut joined: Vec<(usize, Arc<Flight>)>) {
-        joined.retain(|(place, _)| !self.take_spare(*place));
-        let node = Arc::clone(&self.node);
-        let (now, tag_writes) = (node.now(), node.tags.count());
-        let flights = joined.iter().map(|(_, flight)| flight);
-        if self.blocking {
-            let stuck = flights.clone().filter(|flight| flight.pulse.parked_on_this_thread());
-            node.end_flights(&stuck.cloned().collect::<Vec<_>>(), &Outcome::Abandoned);
-        }
-        let outcomes = join_all(flights.map(|flight| flight.outcome.wait()));
-        let until = self.deadline().min(self.overdue_after(now));
-        let timed_out = node.executor.within(until.since(now), outcomes).await.is_none();
-        // The call has only stopped to see whether it can do without.
-        let interrupted = timed_out && until < self.deadline() && until <= node.now();
-        let mut failed = timed_out && !interrupted;
-        for (place, flight) in &joined {
-            let stale = flight.stale.lock().clone();
-            self.wanted[*place].stale = stale.filter(|held| self.accepts(held));
-            // The flight's own tags, TTL and age were not known when this call joined it.
-            let fresh = |held: &Held| {
-                let since = held.claim.tag_writes;
-                (since == tag_writes || node.tags.untouched(held.tags.as_ref(), since))
-                    && now <= held.expires
-                    && now < node.trust().ends(held.claim.began)
-                    && self.accepts(held)
-            };
-
-            match flight.outcome.get() {
-                Some(Outcome::Answered(held)) if fresh(held) => {
-                    self.state.counters.coalesced.bump();
-                    self.trace.answered_by(Tier::Shared);
-                    self.wanted[*place].stage = Stage::Answered(Arc::clone(&held.row));
-                }
-                Some(Outcome::Abandoned) => {}
-                None if interrupted => {}
-                _ => failed = true,
-            }
-        }
-        self.failures_seen += u32::from(failed);
     }
 
     /// Answers a key that this call leads, and with it the key's waiters.
