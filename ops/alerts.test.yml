@@ -96,3 +96,14 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, job: j, region: user }
             exp_annotations: { summary: "Keys or values of user cannot be stored. The log has the cause." }
+  - interval: 1m
+    input_series:
+      - { series: 'mtc_l2_read_failures_total{instance="a",region="user"}', values: 0+9x20 }
+      - { series: 'mtc_l2_down{instance="a"}', values: 1x10 0x10 }
+    alert_rule_test:
+      - { alertname: MtcRedisRefusing, eval_time: 10m }
+      - alertname: MtcRedisRefusing
+        eval_time: 19m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "Redis is up but fails lookups of a, as it does when it is full." }

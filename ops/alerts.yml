@@ -13,6 +13,12 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} cannot reach Redis, so its reads go to the database."
+      - alert: MtcRedisRefusing
+        expr: sum by (job, instance) (rate(mtc_l2_read_failures_total[2m])) > 0 and on (job, instance) mtc_l2_down == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Redis is up but fails lookups of {{ $labels.instance }}, as it does when it is full.
       - alert: MtcWritesWaiting
         expr: mtc_outbox_depth > 0
         for: 2m

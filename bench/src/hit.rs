@@ -139,7 +139,8 @@ pub fn run() {
     two_threads(&skewed);
     let stats = cache.stats();
     assert!(
-        cache.health().l2_up && stats.regions.values().all(|region| region.l1_misses < region.l1_hits / 100)
+        cache.health().l2_up
+            && stats.regions.values().all(|region| region.l1_misses < region.l1_hits / 100)
     );
     block_on(cache.shutdown());
 }

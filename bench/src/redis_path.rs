@@ -126,9 +126,9 @@ pub fn run() {
             .unwrap();
     let raw = Raw(runtime.block_on(client.get_multiplexed_async_connection()).unwrap());
     let builder = || Cache::builder("bench").redis(redis.url());
-    let ours = Ours(runtime.block_on(builder().l2_only().build()).unwrap());
+    let ours = Ours(runtime.block_on(builder().l2_only(true).build()).unwrap());
     // Built outside the runtime. On a channel of its own, so that each side has one subscriber.
-    let afar = Ours(block_on(builder().channel("afar").l2_only().build()).unwrap());
+    let afar = Ours(block_on(builder().channel("afar").l2_only(true).build()).unwrap());
     runtime.block_on(async {
         for id in 0..KEYS {
             let row = rmp_serde::to_vec_named(&ours.find(id).await).unwrap();

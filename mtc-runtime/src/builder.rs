@@ -113,6 +113,8 @@ impl Builder {
         /// Also bounds each region's L1 by what its values weigh: their encoded size, or what the
         /// region's [`weigher`](Region::weigher) says. Default: off.
         l1_max_bytes(bytes: u64) => settings.regions.l1_max_bytes = Some(bytes);
+        /// Turns L1 off, so that every read goes to L2. Default: off.
+        l2_only(on: bool) => settings.regions.l2_only = on;
         /// The largest encoded value to cache. A cache with no L2 encodes nothing, and so has no
         /// such limit. Default: 1 MiB.
         max_value_size(bytes: usize) => settings.regions.max_value_size = bytes;
@@ -214,12 +216,6 @@ impl Builder {
     #[cfg(feature = "tls")]
     pub fn redis_certificate(mut self, chain: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
         self.access.certificate = Some((chain.into(), key.into()));
-        self
-    }
-
-    /// Turns L1 off, so that every read goes to L2.
-    pub fn l2_only(mut self) -> Self {
-        self.settings.regions.l2_only = true;
         self
     }
 

@@ -12,7 +12,7 @@ use serde::Serialize;
 pub struct Health {
     /// True until shutdown begins.
     pub running: bool,
-    /// Whether the database is getting reads that the cache would answer if all were well.
+    /// Whether it has stopped, cannot reach all of its L2, or is not trusted.
     pub degraded: bool,
     /// Whether there is an L2, and each of its primaries answered last time.
     pub l2_up: bool,

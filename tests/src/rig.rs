@@ -166,7 +166,7 @@ impl Rig {
             let (builder, faults) = (Cache::builder("test"), store());
             let builder = match mode {
                 Mode::L1Only => builder,
-                Mode::L2Only => builder.l2_store(faults.clone()).l2_only(),
+                Mode::L2Only => builder.l2_store(faults.clone()).l2_only(true),
                 Mode::Both => builder.l2_store(faults.clone()),
             };
             Node { cache: configure(builder).build().await.unwrap(), db: Arc::clone(&db), faults }

@@ -1,6 +1,7 @@
 //! Whole programs, built and run as the README says.
 
 use mtc_tests::Redis;
+use rustix::process::{Pid, Signal, kill_process};
 use std::{
     fs,
     io::{BufRead, BufReader, Write},
@@ -81,6 +82,8 @@ fn the_blog_takes_its_settings_and_serves_metrics_and_a_probe() {
         assert!(began.elapsed() < mtc_tests::PATIENCE);
         std::thread::sleep(Duration::from_millis(20));
     }
+    kill_process(Pid::from_child(&running.0), Signal::TERM).unwrap();
+    assert!(running.0.wait().unwrap().success());
 }
 
 /// Runs the README's sample in a new crate in `folder`, with this way to `mtc-runtime`.

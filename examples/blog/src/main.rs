@@ -9,6 +9,7 @@
 
 use config::{Environment, File};
 use std::env::var;
+use tokio::signal::unix::{SignalKind, signal};
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
@@ -26,7 +27,13 @@ async fn main() -> anyhow::Result<()> {
         tokio::net::TcpListener::bind(var("LISTEN").unwrap_or("127.0.0.1:3000".into())).await?;
     println!("listening on http://{}", listener.local_addr()?);
     let routes = mtc_blog::router(db).merge(mtc_blog::operations(cache.clone(), metrics));
-    let interrupted = async { drop(tokio::signal::ctrl_c().await) };
+    let mut terminate = signal(SignalKind::terminate())?;
+    let interrupted = async move {
+        tokio::select! {
+            _ = tokio::signal::ctrl_c() => {}
+            _ = terminate.recv() => {}
+        }
+    };
     axum::serve(listener, routes).with_graceful_shutdown(interrupted).await?;
     cache.shutdown().await;
     Ok(())

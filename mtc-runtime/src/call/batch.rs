@@ -18,6 +18,8 @@ pub struct Batch<K: 'static, V: 'static, R> {
     /// `None` if the batch bypasses the cache.
     fetch: Option<Box<Fetch<K, V>>>,
     route: Route,
+    /// Whether its hits are audited.
+    sampled: bool,
     /// Set by the attribute.
     pub options: Options,
     /// One for each distinct key, in the order of asking.
@@ -55,13 +57,11 @@ where
     V: Clone + Send + Sync,
     R: ReturnsMany<K, V, RowKey>,
 {
-    let mut route = Route::Bypass;
+    let (mut route, mut sampled) = (Route::Bypass, false);
     let fetch = context::with_node(cache.map(|cache| &*cache.0), |node| {
         let bound = node.regions.bound(&region.spec);
         route = hit::route(bound, &options);
-        if route == Route::Ordinary && node.samples(&bound.state) {
-            route = Route::Audit;
-        }
+        sampled = route == Route::Ordinary && node.samples(&bound.state);
         (route != Route::Bypass).then(|| Fetch::new(node, &bound.state, region))
     });
     let (keys, places, asked, strays) = Default::default();
@@ -69,6 +69,7 @@ where
     Batch {
         fetch: fetch.flatten(),
         route,
+        sampled,
         options,
         keys,
         places,
@@ -89,7 +90,7 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync, R> Batch<K, V, 
         }
         let mut asked = Asked { key, position, fetched: None, known: false, value: None };
         if let Some(fetch) = &mut self.fetch {
-            let take = |value: Option<&V>| asked.value = value.cloned();
+            let take = |value: Option<&V>| asked.value = value.filter(|_| !self.sampled).cloned();
             let found = match self.route {
                 Route::Ordinary => hit::from_l1::<K, V, _>(
                     &fetch.node,
@@ -101,10 +102,10 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync, R> Batch<K, V, 
                 ),
                 _ => Found::Sampled,
             };
-            asked.known = found == Found::Hit;
+            asked.known = found == Found::Hit && !self.sampled;
             if asked.known {
                 fetch.note_hit();
-            } else if fetch.want(asked.key.clone(), found == Found::Sampled) {
+            } else if fetch.want(asked.key.clone(), self.sampled || found == Found::Sampled) {
                 asked.fetched = Some(fetch.len() - 1);
             }
         }

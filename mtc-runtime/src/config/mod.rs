@@ -5,7 +5,7 @@ mod values;
 use serde::Deserialize;
 use std::{collections::BTreeMap, fmt};
 
-use self::values::{OrOff, Plain, Servers, Setting, Size, Span, Text};
+use self::values::{Count, Fraction, OrOff, Plain, Secret, Servers, Setting, Size, Span, Text};
 use crate::{BuildError, Builder, node::Configured, settings::Overrides};
 
 /// Declares the fields, each with the name of its setting. Nothing is flattened, since serde can then
@@ -65,12 +65,12 @@ config! {
     regions {
         enabled: bool,
         ttl: Span,
-        ttl_jitter: f64,
+        ttl_jitter: Fraction,
         missing_ttl: OrOff<Span>,
         tombstone_ttl: Span,
         l1_ttl: Span,
         l1_idle_ttl: OrOff<Span>,
-        l1_capacity: u64,
+        l1_capacity: Count<u64>,
         l1_max_bytes: OrOff<Size>,
         l2_only: bool,
         max_value_size: Size,
@@ -78,9 +78,9 @@ config! {
         refresh_ahead: OrOff<Span>,
         stale_if_error: OrOff<Span>,
         load_deadline: OrOff<Span>,
-        max_loads: OrOff<u32>,
+        max_loads: OrOff<Count<u32>>,
         sliding_ttl: bool,
-        audit: f64,
+        audit: Fraction,
         track_hot_keys: bool,
         trace_hits: bool,
     }
@@ -88,7 +88,7 @@ config! {
         redis: Text,
         redis_cluster: Servers,
         redis_username: Text,
-        redis_password: Text,
+        redis_password: Secret,
         key_prefix: Text,
         channel: Text,
         max_staleness: Span,
@@ -97,9 +97,9 @@ config! {
         connect_timeout: Span,
         breaker: bool,
         lease: Span,
-        replay_batch: usize,
+        replay_batch: Count<usize>,
         replay_interval: Span,
-        outbox_capacity: usize,
+        outbox_capacity: Count<usize>,
         shutdown_timeout: Span,
         share_runtime: bool,
     }
@@ -114,7 +114,7 @@ pub(crate) struct Deferred {
 
 impl Builder {
     /// Takes every setting that `config` has, as if its method were called here. Those for one region
-    /// come before the region's own, and need it to be given to [`region`](Self::region).
+    /// win over the region's own, and need it to be given to [`region`](Self::region).
     pub fn config(mut self, mut config: Config) -> Self {
         let servers = [
             config.redis.is_some(),
@@ -125,6 +125,9 @@ impl Builder {
             self.configured.problem =
                 Some(("redis", "give just one of `redis`, `redis_cluster` and `redis_sentinel`"));
         }
+        // A deployment often sets every variable, and leaves those empty that do not apply.
+        config.redis_username.take_if(|name| name.0.is_empty());
+        config.redis_password.take_if(|password| password.0.is_empty());
         self = config.apply_settings(self);
         let regions = config.regions.into_iter().map(|(name, region)| (name, region.overrides()));
         self.configured.regions.extend(regions);

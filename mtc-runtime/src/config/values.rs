@@ -2,7 +2,7 @@
 
 use bytesize::ByteSize;
 use serde::Deserialize;
-use std::time::Duration;
+use std::{str::FromStr, time::Duration};
 
 /// A field's way to what the setting holds.
 pub(super) trait Setting<T> {
@@ -30,10 +30,8 @@ macro_rules! plain {
 
 plain! {
     bool => bool, |on| on;
-    u32 => u32, |count| count;
-    u64 => u64, |count| count;
-    usize => usize, |count| count;
-    f64 => f64, |fraction| fraction;
+    Fraction => f64, |fraction| fraction.0;
+    Secret => String, |secret| secret.0;
     Text => String, |text| text.0;
     Span => Duration, |span| span.0;
     Servers => Vec<String>, |servers| match servers {
@@ -48,26 +46,78 @@ impl<T: Plain> Setting<T::Plain> for T {
     }
 }
 
-/// Its errors never quote it, as it may be a password.
-#[derive(Clone, Deserialize)]
-#[serde(from = "Scalar")]
-pub(super) struct Text(String);
-
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "expected text or a whole number")]
+#[serde(untagged, expecting = "expected text or a number")]
 enum Scalar {
     Text(String),
-    Number(i64),
+    Whole(i64),
+    Real(f64),
     Flag(bool),
 }
 
-impl From<Scalar> for Text {
+/// Taken as it is. No error quotes it.
+#[derive(Clone, Deserialize)]
+#[serde(from = "Scalar")]
+pub(super) struct Secret(pub String);
+
+impl From<Scalar> for Secret {
     fn from(scalar: Scalar) -> Self {
         Self(match scalar {
             Scalar::Text(text) => text,
-            Scalar::Number(number) => number.to_string(),
+            Scalar::Whole(number) => number.to_string(),
+            Scalar::Real(number) => number.to_string(),
             Scalar::Flag(flag) => flag.to_string(),
         })
+    }
+}
+
+/// Without the spaces and quotes that a file of variables may leave around it.
+#[derive(Clone, Deserialize)]
+#[serde(from = "Secret")]
+pub(super) struct Text(pub String);
+
+impl From<Secret> for Text {
+    fn from(Secret(text): Secret) -> Self {
+        Self(text.trim().trim_matches(['"', '\'']).to_owned())
+    }
+}
+
+/// Read from text, since some sources would turn `on` or `1.4` into 1 if asked for a number.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "Text", bound = "T: FromStr")]
+pub(super) struct Count<T>(T);
+
+impl<T: FromStr> TryFrom<Text> for Count<T> {
+    type Error = String;
+
+    fn try_from(Text(text): Text) -> Result<Self, String> {
+        text.replace('_', "")
+            .parse()
+            .map(Self)
+            .map_err(|_| format!("`{text}` is not a count such as `1000`"))
+    }
+}
+
+impl<T> Plain for Count<T> {
+    type Plain = T;
+
+    fn into_plain(self) -> T {
+        self.0
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "Text")]
+pub(super) struct Fraction(f64);
+
+impl TryFrom<Text> for Fraction {
+    type Error = String;
+
+    fn try_from(Text(text): Text) -> Result<Self, String> {
+        let (number, whole) =
+            text.strip_suffix('%').map_or((&*text, 1.0), |percent| (percent, 100.0));
+        let fraction = number.trim().parse().map(|number: f64| Self(number / whole));
+        fraction.map_err(|_| format!("`{text}` is not a fraction such as `0.01` or `1%`"))
     }
 }
 
@@ -125,17 +175,8 @@ impl<T: TryFrom<Text, Error = String>> TryFrom<Text> for OrOff<T> {
     type Error = String;
 
     fn try_from(text: Text) -> Result<Self, String> {
-        let off =
-            ["off", "false", "none"].iter().any(|off| text.0.trim().eq_ignore_ascii_case(off));
+        let off = ["off", "false", "none"].iter().any(|off| text.0.eq_ignore_ascii_case(off));
         (!off).then(|| text.try_into()).transpose().map(Self)
-    }
-}
-
-impl TryFrom<Text> for u32 {
-    type Error = String;
-
-    fn try_from(Text(text): Text) -> Result<Self, String> {
-        text.trim().parse().map_err(|_| format!("`{text}` is neither a count nor `off`"))
     }
 }
 

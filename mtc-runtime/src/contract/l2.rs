@@ -27,9 +27,8 @@ fn put(key: &str, version: i64, body: Bytes) -> Command {
     command(key, Op::Write { change: Change::Put(answer), fence_for: 60_000, settle: 1 })
 }
 
-/// Checks that a store is shared, atomic and orderly with its messages, and then
-/// [`l2_store_follows_the_table`](super::l2_store_follows_the_table). `first` and `second` are two
-/// nodes' handles on one empty store.
+/// Checks that a store is shared, atomic and orderly with its messages, and that random operations
+/// follow the transition table. `first` and `second` are two nodes' handles on one empty store.
 ///
 /// # Panics
 ///

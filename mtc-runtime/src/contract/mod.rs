@@ -15,4 +15,5 @@ pub use codec::codec;
 pub use l1::l1_store;
 pub use l2::l2_store;
 pub use outbox::outbox;
+#[doc(hidden)]
 pub use table::l2_store_follows_the_table;

@@ -158,8 +158,12 @@ impl Node {
                 .map(|(region, partition, _)| self.generation_command(link, region, *partition)),
         );
         let replies = self.exchange(link, &commands, now, budget).await;
-        if let (Some(first), Some(Some(_))) = (intents.first(), replies.first()) {
-            first.region.histograms.l2(self.now().since(now));
+        let took = self.now().since(now);
+        // With the breaker open, there was no round trip.
+        if let Some(first) =
+            intents.first().filter(|_| took >= budget || replies.iter().any(Option::is_some))
+        {
+            first.region.histograms.l2(took);
         }
         if let (Some((region, partition, era)), Some(Some(reply))) = (check, replies.last()) {
             region.learn(partition, reply, era, self.now());

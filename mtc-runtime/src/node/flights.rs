@@ -36,6 +36,7 @@ pub(crate) struct Flight {
 
 /// The flights of one call.
 pub(crate) struct Crew {
+    pub region: Id,
     pub pulse: Arc<Pulse>,
     pub flights: Few<Arc<Flight>>,
 }
@@ -104,7 +105,7 @@ impl Node {
             let (outcome, lease, stale) = Default::default();
             Arc::new(Flight { id, claim, pulse: Arc::clone(&pulse), outcome, lease, stale })
         });
-        let crew = Arc::new(Crew { flights: flights.collect(), pulse });
+        let crew = Arc::new(Crew { region: region.id, flights: flights.collect(), pulse });
         table.boardings += 1;
         let number = table.boardings;
         table.crews.insert(number, Arc::clone(&crew));

@@ -81,13 +81,16 @@ impl Node {
         let fits = suspects.len() < self.settings.outbox_capacity;
         match suspects.get_mut(&id) {
             _ if self.is_closed() || !new.watch.ticket.stands() => {}
-            Some(known) if self.is_unexplained(known) && self.is_unexplained(&new) => {
+            // Its verdict and repair are for both, so a hot key cannot put them off.
+            Some(known)
+                if self.is_unexplained(known)
+                    || (known.watch.ticket.stands() && !self.is_unexplained(&new)) =>
+            {
                 let mut new = new;
                 known.audits += std::mem::take(&mut new.audits);
                 return Arc::clone(&known.verdict);
             }
-            // Its repair is for both, and a hot key must not put that off for ever.
-            Some(known) if known.watch.ticket.stands() => {}
+
             Some(known) => *known = new,
             None if fits => drop(suspects.insert(id, new)),
             None => {

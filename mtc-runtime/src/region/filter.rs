@@ -18,10 +18,12 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Region<K, V> {
     /// Keeps a Bloom filter of the keys that have a row, so that reads of other keys answer `None`
     /// without a load. It runs until it is dropped or the cache shuts down.
     ///
-    /// `all_keys` has to give every key that has a row, exactly as reads spell it. It is called `settle`
-    /// after the start, then every `rebuild_every`, and whenever the node may have missed a write. Reads
-    /// go to the database while there is no filter to vouch for. Sized for `expected_keys`, a filter
-    /// takes 1.2 bytes for each and lets 1% of absent keys through; with more keys it lets more through.
+    /// `all_keys` has to give every key that has a row, exactly as reads spell it. A build begins at the
+    /// start, `rebuild_every` after the last one, and whenever the node may have missed a write; it reads
+    /// the keys `settle` later. Reads go to the database while there is no filter to vouch for.
+    ///
+    /// A filter takes 1.2 bytes for each of `expected_keys`, and lets 1% of absent keys through. With
+    /// more keys it lets more through.
     pub async fn keep_filter<Via, S: Keys<K, Via>>(
         &'static self,
         expected_keys: u32,
@@ -31,14 +33,14 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Region<K, V> {
         let Some((node, state)) = self.on_node() else { return };
         let keeping = async {
             // The one in use serves until its successor is complete.
-            let (mut in_use, mut rest) = (None, Duration::ZERO);
+            let (mut in_use, mut rested) = (None, node.now());
             loop {
                 let filter = state.local.filters.begin(expected_keys);
                 // Writes are noted from here on, and a replica has the earlier ones after this.
-                node.executor.sleep(rest.max(node.settings.settle)).await;
+                node.executor.sleep(rested.since(node.now()).max(node.settings.settle)).await;
                 let began = node.now();
                 let filled = self.fill(&node, &state, &filter, &mut all_keys).await;
-                rest = rebuild_every.min(LONGEST).min(REST_PER_SCAN * node.now().since(began));
+                rested = node.now() + rebuild_every.min(REST_PER_SCAN * node.now().since(began));
                 if filled.is_some() {
                     state.counters.filter_builds.bump();
                     let voided = in_use.insert(filter).voided.cancelled();

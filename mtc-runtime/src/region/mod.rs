@@ -123,6 +123,7 @@ impl<K, V> Region<K, V> {
         l1_idle_ttl(ttl: Duration) = Some(ttl);
         l1_capacity(entries: u64) = entries;
         l1_max_bytes(bytes: u64) = Some(bytes);
+        l2_only(on: bool) = on;
         max_value_size(bytes: usize) = bytes;
         load_wait(wait: Duration) = wait;
         enabled(on: bool) = on;
@@ -144,13 +145,6 @@ impl<K, V> Region<K, V> {
     {
         self.spec.overrides.audit = Some(fraction);
         self.equal = Some(V::eq);
-        self
-    }
-
-    /// Turns L1 off for this region, so that every read goes to L2.
-    #[must_use]
-    pub const fn l2_only(mut self) -> Self {
-        self.spec.overrides.l2_only = Some(true);
         self
     }
 

@@ -33,6 +33,7 @@ use tracing::{Span, field::Empty};
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Tier {
     L1,
+    #[cfg(feature = "bloom")]
     Filter,
     L2,
     /// Another call's flight.
@@ -68,6 +69,7 @@ impl Drop for Trace {
     fn drop(&mut self) {
         let name = self.tier.map(|tier| match tier {
             Tier::L1 => "l1",
+            #[cfg(feature = "bloom")]
             Tier::Filter => "filter",
             Tier::L2 => "l2",
             Tier::Shared => "shared",

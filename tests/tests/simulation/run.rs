@@ -199,7 +199,7 @@ impl Sim {
             .l1_store(Fifo::new)
             .l1_capacity(self.number(2..8))
             .outbox_capacity([2, 99, 99][self.number(0..3) as usize]);
-        let builder = if self.chance(0.15) { builder.l2_only() } else { builder };
+        let builder = if self.chance(0.15) { builder.l2_only(true) } else { builder };
         let node = Node {
             number,
             cache: self.with_features(builder).build().await.unwrap(),

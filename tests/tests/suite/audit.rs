@@ -194,6 +194,8 @@ async fn a_method_that_cannot_say_none_keeps_its_own_outcome() {
     assert_eq!(required(rig.a.clone(), 2).await, Err(DbError));
     let row = rig.db.put(2, "unseen");
     assert_eq!(required(rig.a.clone(), 2).await, Ok(row));
+    pass(VERDICT).await;
+    assert_eq!(verdicts(&rig.a), [0, 1, 0]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -316,6 +318,7 @@ async fn a_batch_is_sampled_as_a_whole() {
         rig.a.find_all(&Vec::from_iter(0..50)).await.unwrap();
     }
     assert!((10..35).contains(&rig.db.loads()), "{} loads", rig.db.loads());
+    assert_eq!(rig.a.stats().l1_hits, 50 * 199);
     assert_eq!(rig.a.stats().audits_matched, 50 * (rig.db.loads() as u64 - 1));
 }
 
@@ -334,4 +337,15 @@ async fn a_replicas_lag_counts_from_a_slow_writes_commit() {
     rig.a.version(1).await;
     pass(VERDICT).await;
     assert_eq!(verdicts(&rig.a), [0, 0, 1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_difference_in_doubt_does_not_mask_a_later_mismatch() {
+    let rig = audited(Mode::Both).await;
+    rig.db.put(1, "unseen");
+    rig.a.version(1).await;
+    rig.a.faults.break_subscription();
+    pass(1_000).await;
+    let end = rig.a.cache.scope(USERS.reconcile([1], 1, |id| rig.a.find(id), drop)).await;
+    assert_eq!((end.mismatches, verdicts(&rig.a)), (1, [0, 1, 1]));
 }

@@ -52,9 +52,10 @@ async fn a_file_and_the_environment_say_the_same() {
     );
     let variables = [
         ("MTC__REDIS", &*redis.url()),
-        ("MTC__KEY_PREFIX", "shop"),
+        ("MTC__KEY_PREFIX", "\"shop\""),
+        ("MTC__REDIS_PASSWORD", ""),
         ("MTC__TTL", "10M"),
-        ("MTC__TTL_JITTER", "0.0"),
+        ("MTC__TTL_JITTER", "0 %"),
         ("MTC__L1_TTL", " 1.5h "),
         ("MTC__L2_TIMEOUT", "30s"),
         ("MTC__BREAKER", "off"),
@@ -97,6 +98,8 @@ async fn the_docs_sample_is_valid() {
 fn sizes_and_off_are_read_as_people_write_them() {
     let in_code = Cache::builder("test")
         .seed(1)
+        .audit(0.25)
+        .l1_capacity(20_000)
         .max_value_size(2 << 20)
         .l1_max_bytes(1_500_000)
         .missing_ttl(Duration::ZERO);
@@ -113,6 +116,8 @@ fn sizes_and_off_are_read_as_people_write_them() {
         max_value_size = "2\u00a0MiB"
         l1_max_bytes = "1.5mb"
         missing_ttl = 0
+        audit = "25%"
+        l1_capacity = "20_000"
         max_loads = "off"
         l1_idle_ttl = false
         stale_if_error = "OFF"
@@ -139,6 +144,11 @@ async fn a_mistake_is_refused_by_name() {
     ] {
         let refusal = refusal(text).await;
         assert!(names.iter().all(|name| refusal.contains(name)), "{text}: {refusal}");
+    }
+    for (name, value) in [("audit", "on"), ("l1_capacity", "1.4"), ("ttl", "1.5")] {
+        let refusal =
+            environment(&[(&format!("MTC__{}", name.to_uppercase()), value)]).unwrap_err();
+        assert!(refusal.contains(name) && refusal.contains("such as"), "{refusal}");
     }
     assert!(environment(&[("MTC__TLL", "5m")]).unwrap_err().contains("`tll`"));
     assert!(

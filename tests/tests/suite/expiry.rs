@@ -56,7 +56,7 @@ async fn jitter_spreads_entries_that_were_stored_together() {
 #[tokio::test(start_paused = true)]
 async fn a_regions_settings_come_before_the_builders() {
     static BRIEF: Region<i64, u8> =
-        Region::new("brief").ttl(Duration::from_secs(1)).missing_ttl(Duration::ZERO).l2_only();
+        Region::new("brief").ttl(Duration::from_secs(1)).missing_ttl(Duration::ZERO).l2_only(true);
     let rig =
         Rig::paused_with(Mode::Both, |builder| builder.ttl(Duration::MAX).l1_ttl(Duration::MAX))
             .await;

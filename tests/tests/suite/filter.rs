@@ -209,13 +209,11 @@ async fn a_filter_that_is_discarded_often_rests_between_scans() {
     let rig = Rig::paused(Mode::Both).await;
     let slowly = || stream::once(pass(2_000)).map(|()| 1);
     tokio::spawn(rig.b.cache.scope(USERS.keep_filter(100, HOUR, slowly)));
-    for _ in 0..10 {
-        pass(25_000).await;
-        rig.a.cache.scope(USERS.clear()).await;
-    }
-    assert_eq!(rig.b.stats().filter_builds, 10);
-    pass(21_000).await;
-    assert_eq!(rig.b.stats().filter_builds, 10);
+    built(&rig.b, 1).await;
+    let began = tokio::time::Instant::now();
+    rig.a.cache.scope(USERS.clear()).await;
+    built(&rig.b, 2).await;
+    assert_eq!((began.elapsed() + Duration::from_millis(500)).as_secs(), 20 + 2);
 }
 
 #[test]

@@ -83,7 +83,7 @@ async fn staleness_is_bounded_when_the_message_is_lost() {
 
 #[tokio::test]
 async fn a_region_with_no_tier_is_refused() {
-    static NOWHERE: Region<i64, Secret> = Region::local_only("nowhere").l2_only();
+    static NOWHERE: Region<i64, Secret> = Region::local_only("nowhere").l2_only(true);
     let builder =
         Cache::builder("test").l2_store(mtc_runtime::l2::MemoryStore::new()).region(&NOWHERE);
     assert!(

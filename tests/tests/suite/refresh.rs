@@ -179,7 +179,7 @@ async fn a_failed_refresh_does_not_answer_with_a_row_deleted_meanwhile() {
 #[tokio::test(start_paused = true)]
 async fn the_deadline_is_the_callers_and_ends_no_refresh_in_the_background() {
     let rig = Rig::paused_with(Mode::Both, |builder| {
-        refreshing(builder).load_deadline(Duration::from_millis(10))
+        refreshing(builder).load_deadline(Duration::from_millis(10)).load_wait(Duration::ZERO)
     })
     .await;
     rig.a.version(1).await;

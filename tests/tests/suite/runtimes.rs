@@ -37,8 +37,10 @@ impl Blocking {
 fn blocking_methods_need_no_runtime() {
     let (redis, db) = (Redis::start(), Arc::new(Db::default()));
     let [a, b] = [(); 2].map(|()| Blocking {
-        cache: block_on(Rig::patient(Cache::builder("test")).redis(redis.url()).l2_only().build())
-            .unwrap(),
+        cache: block_on(
+            Rig::patient(Cache::builder("test")).redis(redis.url()).l2_only(true).build(),
+        )
+        .unwrap(),
         db: Arc::clone(&db),
     });
     let saved = a.save(1);

@@ -16,7 +16,7 @@ async fn an_impossible_setting_is_refused_by_name() {
         ("redis_username", new().redis_username("app")),
         ("redis_password", new().redis_password("secret")),
         ("l2_store", new().redis("127.0.0.1").l2_store(MemoryStore::new())),
-        ("l2_only", new().l2_only()),
+        ("l2_only", new().l2_only(true)),
         ("key_prefix", new().key_prefix(":")),
         ("channel", new().channel("")),
         ("ttl", new().ttl(Duration::from_nanos(300))),

@@ -265,3 +265,15 @@ async fn a_method_that_cannot_say_none_gets_no_value_once_another_node_found_non
     loaded.open();
     assert_eq!((holder.await.unwrap(), waiter.await.unwrap()), (None, Err(DbError)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_value_that_stays_out_of_l2_is_served_stale_after_each_load() {
+    static ODD: Region<(), Option<Option<u8>>> = Region::new("odd");
+    let rig = Rig::paused_with(Mode::Both, lenient).await;
+    for loaded in [Ok(Some(None)), Ok(Some(None)), Err(DbError)] {
+        let read = ODD.get_or_load((), async || -> Result<Option<Option<u8>>, _> { loaded });
+        assert_eq!(rig.a.cache.scope(read).await, Ok(Some(None)));
+        pass(10_001).await;
+    }
+    assert_eq!(rig.a.cache.stats().region("odd").unstorable_values, 2);
+}

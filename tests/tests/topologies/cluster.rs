@@ -85,7 +85,7 @@ async fn a_tag_voids_entries_on_other_primaries() {
 #[tokio::test]
 async fn a_dead_shard_costs_only_its_own_keys() {
     let (mut cluster, site) = (Deployment::cluster(false, STEADY), Site::new());
-    let a = site.node_from(cluster.configure(patient()).l2_only()).await;
+    let a = site.node_from(cluster.configure(patient()).l2_only(true)).await;
     site.loads(&a).await;
     let lost = cluster.servers[0].entry_keys().len();
     cluster.servers[0].stop();
@@ -102,7 +102,7 @@ async fn a_dead_shard_costs_only_its_own_keys() {
     // A clear waits for the dead shard alone, and does not empty the others again meanwhile.
     a.cache.scope(USERS.clear()).await;
     assert_eq!((site.loads(&a).await, site.loads(&a).await), (300, lost));
-    let late = cluster.configure(patient()).l2_only().build().await.unwrap();
+    let late = cluster.configure(patient()).l2_only(true).build().await.unwrap();
     assert_eq!(site.loads(&Node { cache: late, ..a.clone() }).await, lost);
 
     cluster.servers[0].restart();
@@ -113,7 +113,7 @@ async fn a_dead_shard_costs_only_its_own_keys() {
 #[tokio::test]
 async fn an_outbox_that_overflows_for_one_shard_clears_no_other() {
     let (mut cluster, site) = (Deployment::cluster(false, STEADY), Site::new());
-    let a = site.node_from(cluster.configure(patient()).l2_only().outbox_capacity(1)).await;
+    let a = site.node_from(cluster.configure(patient()).l2_only(true).outbox_capacity(1)).await;
     site.loads(&a).await;
     let lost = cluster.servers[0].entry_keys().len();
     cluster.servers[0].stop();
@@ -129,7 +129,7 @@ async fn an_outbox_that_overflows_for_one_shard_clears_no_other() {
 #[tokio::test]
 async fn a_frozen_shard_opens_no_breaker_but_its_own() {
     let (cluster, site) = (Deployment::cluster(false, STEADY), Site::new());
-    let builder = cluster.configure(patient()).l2_only().l2_timeout(Duration::from_secs(2));
+    let builder = cluster.configure(patient()).l2_only(true).l2_timeout(Duration::from_secs(2));
     let a = site.node_from(builder).await;
     site.loads(&a).await;
     let lost = cluster.servers[0].entry_keys().len();
@@ -282,7 +282,7 @@ async fn a_node_starts_without_the_cluster_and_finds_it_later() {
 #[tokio::test]
 async fn resharding_after_a_planned_failover_spares_the_slots_that_stay() {
     let (cluster, site) = (Deployment::cluster(true, STEADY), Site::new());
-    let a = site.node_from(cluster.configure(patient()).l2_only()).await;
+    let a = site.node_from(cluster.configure(patient()).l2_only(true)).await;
     site.loads(&a).await;
     replicate(&cluster).await;
     cluster.fail_over(0);
@@ -331,7 +331,7 @@ async fn seeds_that_leave_the_cluster_and_stay_up_are_passed_over() {
 #[tokio::test]
 async fn a_primary_that_is_cut_off_is_not_believed_about_itself() {
     let (cluster, site) = (Deployment::cluster(false, Duration::from_mins(5)), Site::new());
-    let a = site.node_from(cluster.configure(Cache::builder("test")).l2_only()).await;
+    let a = site.node_from(cluster.configure(Cache::builder("test")).l2_only(true)).await;
     site.loads(&a).await;
     cluster.servers[1..].iter().for_each(Redis::freeze);
     let doubting = async { while site.loads(&a).await < 300 {} };

@@ -70,7 +70,7 @@ async fn a_planned_failover_keeps_l2_warm_and_so_does_the_next(deployment: Deplo
 
 in_both!(calls_without_a_breaker_wait_for_the_handover, STEADY);
 async fn calls_without_a_breaker_wait_for_the_handover(deployment: Deployment, site: Site) {
-    let builder = deployment.configure(crate::patient()).l2_only().breaker(false);
+    let builder = deployment.configure(crate::patient()).l2_only(true).breaker(false);
     let busy = site.node_from(builder).await;
     site.loads(&busy).await;
     replicate(&deployment).await;

@@ -8,7 +8,7 @@ async fn one_sentinel_leads_to_the_others_and_a_minority_of_them_is_not_believed
     let (mut deployment, site) = (Deployment::sentinel(STEADY / 3), Site::new());
     let first = [deployment.sentinels[0].url()];
     let a = site
-        .node_from(Cache::builder("test").redis_sentinel(first, Deployment::NAME).l2_only())
+        .node_from(Cache::builder("test").redis_sentinel(first, Deployment::NAME).l2_only(true))
         .await;
     let b = site.node(&deployment).await;
     site.loads(&b).await;
@@ -69,7 +69,7 @@ async fn shutdown_waits_to_hear_that_the_last_writes_went_to_the_primary() {
     let sentinel = Redis::start_sentinel(&monitor(&old));
     let builder = patient().shutdown_timeout(mtc_tests::PATIENCE);
     let laggard = site.node_from(builder.redis_sentinel([sentinel.url()], "main")).await;
-    let ahead = site.node_from(patient().redis(new.url()).l2_only()).await;
+    let ahead = site.node_from(patient().redis(new.url()).l2_only(true)).await;
     ahead.version(1).await;
     point_to(&sentinel, &new);
     laggard.save(1, "second").await.unwrap();

@@ -47,9 +47,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     /// A tier has just answered the key. If that is to be audited, it waits for the body.
     pub(super) fn audit_answer(&mut self, place: usize, cached: Cached) {
         let wanted = &mut self.wanted[place];
-        if let (Some(audit), Stage::Answered(row)) = (&mut wanted.audit, &wanted.stage)
-            && (self.can_say_none || Self::has_value(row))
-        {
+        if let (Some(audit), Stage::Answered(row)) = (&mut wanted.audit, &wanted.stage) {
             (audit.cached, wanted.spare) = (Some(cached), Some(Arc::clone(row)));
             wanted.stage = Stage::Aside;
         }

@@ -13,6 +13,9 @@ use crate::{
     telemetry::Tier,
 };
 
+/// A load that nobody waits for may take this long, or as long as its value has left.
+const LEAST_BACKGROUND_TIME: Duration = Duration::from_secs(10);
+
 impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     /// Tells whether the key had a spare answer, which is now its answer.
     pub(super) fn take_spare(&mut self, place: usize) -> bool {
@@ -94,7 +97,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     fn overdue_at(&self) -> Moment {
         let settings = &self.state.settings;
         match settings.load_deadline {
-            _ if self.detached => self.began + settings.load_wait.max(settings.load_deadline),
+            _ if self.detached => self.began + LEAST_BACKGROUND_TIME.max(settings.refresh_ahead),
             Duration::ZERO => Moment::NEVER,
             deadline => {
                 self.began + deadline + self.node.settings.l2_timeout.saturating_sub(self.budget)
@@ -125,10 +128,12 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         let fallback = |place: usize| {
             let Wanted { spare, flight, stage, .. } = &self.wanted[place];
             let replaced = matches!(stage, Stage::Load(_))
-                && flight.as_ref().is_some_and(|flight| !self.state.local.stands(&flight.claim));
+                && flight.as_ref().is_some_and(|flight| !flight.claim.ticket.stands());
             // The cache has answered such a key, so any older value has been replaced.
             let stale = || self.stale(place).filter(|_| !matches!(stage, Stage::Aside));
-            Some((place, spare.clone().or_else(stale).filter(|_| !replaced)?))
+            let sayable =
+                |row: &SharedRow| !replaced && (self.can_say_none || Self::has_value(row));
+            Some((place, spare.clone().or_else(stale).filter(sayable)?))
         };
         let rows: Option<Vec<_>> = self.unanswered().into_iter().map(fallback).collect();
         rows.filter(|rows| !rows.is_empty() && !self.has_strangers)

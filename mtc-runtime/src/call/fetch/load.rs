@@ -82,7 +82,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 self.take_spare(place);
             }
         }
-        if self.unanswered().is_empty() {
+        if !self.needs_body() {
             return;
         }
         state.counters.loads_queued.bump();
@@ -91,7 +91,11 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             (pin!(limit.enter()), node.now(), state.settings.load_wait);
         // The loads that it would wait for cannot go on while it blocks their thread.
         let in_the_way = self.blocking
-            && node.flights.crews().iter().any(|crew| crew.pulse.parked_on_this_thread());
+            && node
+                .flights
+                .crews()
+                .iter()
+                .any(|crew| crew.region == state.id && crew.pulse.parked_on_this_thread());
         if in_the_way {
             return state.counters.loads_over_limit.bump();
         }

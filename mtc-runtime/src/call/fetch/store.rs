@@ -15,7 +15,7 @@ use crate::{
     l1::{Held, Row, SharedRow},
     l2::{Command, Reply},
     node::{Intent, Link, Pulse, stripes},
-    protocol::{Answer, Envelope, Id, Op, State},
+    protocol::{Answer, Envelope, Id, Op, State, Token},
     telemetry::Tier,
 };
 
@@ -125,9 +125,13 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     fn supersede(&self, place: usize, fate: &Fate, refreshed: bool) {
         let (node, state, id) = (&self.node, &self.state, self.wanted[place].id);
         state.backoff.succeeded(id);
-        if !matches!(fate, Fate::Send(_) | Fate::Behind)
-            && (refreshed || self.stale(place).is_some())
-        {
+        let leaves_it = match fate {
+            Fate::Send(_) | Fate::Behind => false,
+            // It replaces what L1 has.
+            Fate::Keep => self.wanted[place].unusable != Token::NONE,
+            Fate::Share | Fate::Withhold => true,
+        };
+        if leaves_it && (refreshed || self.stale(place).is_some()) {
             let intent =
                 Intent::invalidation(Arc::clone(state), state.target(id), node.writes.token());
             node.submit_unawaited(vec![intent]);

@@ -46,6 +46,10 @@ pub(super) fn client(url: &str, access: &Access) -> Result<Client, String> {
     if url.fragment().is_some() || url.query().is_some_and(|query| query.contains('@')) {
         return Err(format!("the URL has a stray # or ?; {FORM}"));
     }
+    // The client reads no other from such a URL, and `?db=3` would quietly mean database 0.
+    if !url.scheme().contains("unix") && url.query_pairs().any(|(name, _)| name != "protocol") {
+        return Err(format!("the URL has parameters after a ?, which would be ignored; {FORM}"));
+    }
     let unusable = |error: redis::RedisError| {
         let cause = error.to_string();
         format!("{}; {FORM}", cause.split(" - ").next().unwrap_or_default())
@@ -197,6 +201,7 @@ mod tests {
             ("redis://user:12/hunter2@cache", "database number"),
             ("redis://:hunter2@cache/-1", "negative"),
             ("redis://cache?protocol=hunter2", "protocol"),
+            ("redis://cache?db=3&password=hunter2", "parameters"),
             ("redis://", "hostname"),
         ] {
             let problem = client(url, &Access::default()).unwrap_err();

@@ -129,7 +129,7 @@ async fn the_service_starts_without_redis(mode: Mode) {
     let mut rig = Rig::racing(mode).await;
     rig.redis_mut().stop();
     let builder = Cache::builder("test").redis(rig.redis().url());
-    let builder = if mode == Mode::L2Only { builder.l2_only() } else { builder };
+    let builder = if mode == Mode::L2Only { builder.l2_only(true) } else { builder };
     let node = Node { cache: builder.build().await.unwrap(), ..rig.a.clone() };
     assert!(!node.cache.health().l2_up);
     answers_rightly(&node).await;
