@@ -293,7 +293,16 @@ async fn each_row_has_its_own_options(mode: Mode) {
 
 in_modes!(#[tokio::test(start_paused = true)] many_overlapping_batches_load_each_key_once: l1_only, l2_only, both);
 async fn many_overlapping_batches_load_each_key_once(mode: Mode) {
-    let (rig, mut random) = (Rig::paused(mode).await, fastrand::Rng::with_seed(3));
+    // The nodes' seeds decide the ranks, and so who yields to whom.
+    for seed in 0..50 {
+        let next = std::cell::Cell::new(2 * seed);
+        overlap(&Rig::paused_with(mode, |builder| builder.seed(next.replace(2 * seed + 1))).await)
+            .await;
+    }
+}
+
+async fn overlap(rig: &Rig) {
+    let mut random = fastrand::Rng::with_seed(3);
     let loaded = Mutex::new(Vec::new());
     let batches = (0..40).map(|number| {
         let ids: Vec<_> = (0..20).map(|_| random.i64(10..210)).collect();

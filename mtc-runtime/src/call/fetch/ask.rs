@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Fetch, Stage, Wanted, audit::Cached, open::Opened};
+use super::{BATCH_LEFT, FAILURE, Fetch, Stage, Wanted, audit::Cached, open::Opened};
 use crate::{
     clock::{Moment, millis},
     l1::Held,
@@ -11,6 +11,11 @@ use crate::{
     protocol::{Envelope, Id, Op, State, Token},
     telemetry::Tier,
 };
+
+/// A lease's token ends in whether a batch holds it.
+fn is_batch(lease: Token) -> bool {
+    lease.0 & 1 == 1
+}
 
 fn listed_tags(reply: &Reply) -> impl Iterator<Item = Id> + use<> {
     let tags = Envelope::open(&reply.record.body).and_then(|(envelope, _)| envelope.tags);
@@ -28,7 +33,9 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         yielding: bool,
     ) {
         // A token is asked for once, or a late request could bring back a lease that a write revoked.
-        let lease = (!yielding).then(|| Token(own_rank << 32 | self.node.token().0 >> 32));
+        let lease = (!yielding).then(|| {
+            Token(own_rank << 32 | self.node.token().0 >> 33 << 1 | u64::from(self.len() > 1))
+        });
         let partitions = self.partitions(places);
         let (ids, mut commands) = self.generation_commands(link, &partitions, places.len());
         self.add_reads(link, places, lease, &mut commands);
@@ -56,7 +63,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         self.note_generations(&ids, generations);
         let out_of_reach = self.ask_for_listed_tags(link, entries).await;
 
-        let (mut holder_failed, mut extensions) = (false, Vec::new());
+        let (mut setback, mut extensions) = (0, Vec::new());
         for (&place, reply) in places.iter().zip(entries) {
             let mut needed = self.tags.iter().flatten().copied().chain([self.part(place)]);
             let reached = needed.all(|id| self.generations.contains_key(&id));
@@ -73,7 +80,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 Some((held, Opened { expired, .. })) if !self.accepts(&held) => {
                     self.wanted[place].skipped = (!expired).then(|| Box::new(held));
                     self.note_stale(place, reply, None);
-                    holder_failed |= self.miss(place, reply, yielding);
+                    setback = setback.max(self.miss(place, reply, yielding));
                 }
                 Some((held, opened @ Opened { expired: false, .. })) => {
                     extensions.extend(self.extension(link, place, reply, &opened, asked));
@@ -82,12 +89,12 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 }
                 stale => {
                     self.note_stale(place, reply, stale.map(|(held, _)| held));
-                    holder_failed |= self.miss(place, reply, yielding);
+                    setback = setback.max(self.miss(place, reply, yielding));
                 }
             }
         }
         self.node.send_unawaited(extensions);
-        self.failures_seen += u32::from(holder_failed);
+        self.setbacks += setback;
         if foreseeable {
             let mut leased = entries.iter().flatten().filter(|reply| reply.granted).peekable();
             let missed = leased.peek().is_some();
@@ -274,9 +281,9 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         }
     }
 
-    /// Moves a key on whose entry is of no use. Tells whether a load has come to nothing for this call:
+    /// Moves a key on whose entry is of no use. Gives the setback if a load has come to nothing:
     /// one holder has left its lease to another, or one answer of no use has replaced another.
-    fn miss(&mut self, place: usize, reply: &Reply, yielding: bool) -> bool {
+    fn miss(&mut self, place: usize, reply: &Reply, yielding: bool) -> u32 {
         let (record, wanted) = (&reply.record, &mut self.wanted[place]);
         let replaced =
             record.state.answers() && ![Token::NONE, record.serial].contains(&wanted.unusable);
@@ -289,7 +296,16 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             lease => Stage::Blocked(lease),
         };
         let before = std::mem::replace(&mut wanted.stage, next);
-        replaced
-            || matches!((before, &wanted.stage), (Stage::Blocked(old), Stage::Blocked(new)) if old != *new)
+        match (before, &wanted.stage) {
+            _ if replaced => FAILURE,
+            (Stage::Blocked(old), Stage::Blocked(new)) if old != *new => {
+                if is_batch(old) {
+                    BATCH_LEFT
+                } else {
+                    FAILURE
+                }
+            }
+            _ => 0,
+        }
     }
 }

@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 use std::sync::Arc;
 
-use super::{Fetch, Stage};
+use super::{FAILURE, Fetch, Stage};
 use crate::{
     l1::Held,
     node::{Boarding, Few, Flight, Outcome, stripes},
@@ -67,7 +67,6 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                     && now < node.trust().ends(held.claim.began)
                     && self.accepts(held)
             };
-
             match flight.outcome.get() {
                 Some(Outcome::Answered(held)) if fresh(held) => {
                     self.state.counters.coalesced.bump();
@@ -79,6 +78,6 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
                 _ => failed = true,
             }
         }
-        self.failures_seen += u32::from(failed);
+        self.setbacks += if failed { FAILURE } else { 0 };
     }
 }

@@ -35,8 +35,11 @@ use crate::{
     telemetry::{Tier, Trace},
 };
 
-/// How many loads a call sees fail before it runs its own beside any others.
-const MOST_FAILURES: u32 = 2;
+/// A call that has seen two loads fail runs its own beside any others.
+const MOST_SETBACKS: u32 = 2 * FAILURE;
+const FAILURE: u32 = 16;
+/// A batch's lease has gone to another. It may have failed, but more likely it has yielded.
+const BATCH_LEFT: u32 = 1;
 
 #[expect(clippy::struct_excessive_bools, reason = "none depends on another")]
 pub(crate) struct Fetch<K: 'static, V: 'static> {
@@ -57,7 +60,7 @@ pub(crate) struct Fetch<K: 'static, V: 'static> {
     began: Moment,
     load_began: Moment,
     load_ended: Moment,
-    failures_seen: u32,
+    setbacks: u32,
     blocking: bool,
     /// Whether it runs in a task that nobody waits for.
     detached: bool,
@@ -131,7 +134,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             began,
             load_began: began,
             load_ended: began,
-            failures_seen: 0,
+            setbacks: 0,
             blocking: false,
             detached: false,
             can_say_none: true,
@@ -265,7 +268,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
     }
 
     fn is_patient(&self) -> bool {
-        self.failures_seen < MOST_FAILURES && self.node.now() < self.deadline()
+        self.setbacks < MOST_SETBACKS && self.node.now() < self.deadline()
     }
 
     fn deadline(&self) -> Moment {
