@@ -163,7 +163,8 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync, R> Batch<K, V, 
         self.finish_listed(outcome, |_| None, with_ret)
     }
 
-    /// Gives an error or what stands in for it, or else goes on to store the rows. `with_ret` sets each one's options.
+    /// Gives an error or what stands in for it, or else goes on to store the rows. `with_ret` sets each
+    /// one's options.
     pub fn finish_listed(
         mut self,
         outcome: Option<R>,

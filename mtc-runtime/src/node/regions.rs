@@ -90,7 +90,7 @@ pub(crate) type Configured = HashMap<&'static str, Overrides>;
 pub(crate) struct Regions {
     app: String,
     defaults: RegionSettings,
-    /// By region name. They come before the region's own.
+    /// By region name. They win over the region's own.
     configured: Configured,
     has_l2: bool,
     l1_store: L1Factory,

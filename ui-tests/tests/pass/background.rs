@@ -45,8 +45,8 @@ impl Users for Repo {
 fn main() {
     let repo = Arc::new(Repo("pool".into()));
     assert_loads_and_hits((2, 4), async {
-        assert_eq!(constant("users", 1).await, User::find(1));
         assert_eq!(sendable(Arc::clone(&repo).shared(1)).await, User::find(1));
+        assert_eq!(constant("users", 1).await, User::find(1));
         assert_eq!(Arc::clone(&repo).boxed(1).await, User::find(1));
         assert_eq!(sendable(repo.copying(1, Some(1))).await.ok(), User::find(1));
         for _ in 0..2 {
