@@ -102,6 +102,11 @@ impl Facts {
         self.rare.as_ref().map_or(Duration::ZERO, |rare| rare.grace)
     }
 
+    /// Until when `stale_if_error` may serve it, on a node that vouches for it until `trusted`.
+    pub fn stale_until(&self, trusted: Moment) -> Option<Moment> {
+        (!self.grace().is_zero()).then(|| self.expires().min(trusted) + self.grace())
+    }
+
     #[inline]
     pub fn is_of(&self, era: u64) -> bool {
         self.era == low_half(era)

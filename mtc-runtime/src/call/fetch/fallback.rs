@@ -50,8 +50,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
         };
         let in_l1 = || {
             self.in_l1(place, |facts, row, ends| {
-                (!facts.grace().is_zero() && now < ends + facts.grace())
-                    .then(|| Arc::new(row.clone()) as SharedRow)
+                (Some(now) < facts.stale_until(ends)).then(|| Arc::new(row.clone()) as SharedRow)
             })
         };
         let from_l2 = self.wanted[place].stale.as_deref().filter(stands);

@@ -26,12 +26,12 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> Fetch<K, V> {
             let ends = facts.expires().min(facts.idle_at());
             let valid = is_valid(&self.node, &self.state, facts, &self.options);
             let trusted = trust.ends(facts.began);
-            let stale_until = facts.expires().min(trusted) + facts.grace();
+            let stale_until = facts.stale_until(trusted);
             let (state, until) = if valid && now < ends.min(trusted) {
                 let ends = if trust.holds_at(now) { ends } else { ends.min(trusted) };
                 (EntryState::of(facts.traits.state), Some(ends))
-            } else if valid && !facts.grace().is_zero() && now < stale_until {
-                (EntryState::Stale, Some(stale_until))
+            } else if valid && Some(now) < stale_until {
+                (EntryState::Stale, stale_until)
             } else {
                 (EntryState::Void, None)
             };
