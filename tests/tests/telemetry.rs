@@ -153,3 +153,17 @@ async fn a_span_names_the_tier_that_answered_and_holds_the_body() {
         assert_eq!(tiers(), ["stale"]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_shows_in_the_gauges_that_its_alerts_use() {
+    LazyLock::force(&METRICS);
+    let rig = Rig::paused(Mode::Both).await;
+    for down in [true, false] {
+        rig.a.faults.partition(down);
+        pass(3_001).await;
+        let exported = METRICS.render();
+        for gauge in ["mtc_l2_down", "mtc_l1_untrusted"] {
+            assert!(exported.contains(&format!("\n{gauge} {}\n", u8::from(down))), "{gauge}");
+        }
+    }
+}

@@ -86,3 +86,18 @@ async fn refusal(builder: Builder) -> String {
     assert!(!error.contains("hunter"), "{error}");
     error
 }
+
+#[tokio::test]
+async fn a_configuration_leads_to_a_cluster_or_through_sentinels() {
+    for deployment in [Deployment::cluster(false, STEADY), Deployment::sentinel(STEADY)] {
+        let (site, seeds) = (Site::new(), deployment.seeds());
+        let text = if deployment.is_cluster() {
+            format!("redis_cluster = '{seeds}'")
+        } else {
+            format!("redis_sentinel = ['{seeds}']\nredis_sentinel_name = '{}'", Deployment::NAME)
+        };
+        let configured = site.node_from(patient().config(toml::from_str(&text).unwrap())).await;
+        assert_eq!(site.loads(&configured).await, 300);
+        assert_eq!(site.loads_of_a_newcomer(&deployment).await, 0);
+    }
+}
