@@ -20,7 +20,10 @@ pub(super) fn classify(error: &RedisError) -> L2Error {
     match error.code() {
         Some("OOM") => L2Error::Full(text),
         Some("NOAUTH") => L2Error::Refused("Redis: a password is required, and none is set".into()),
-        Some("NOPERM") => refused("give the user that right"),
+        // Inside a script, a missing right has no error code of its own.
+        code if code == Some("NOPERM") || says(&["user executing the script", "acl failure"]) => {
+            refused("give the user that right")
+        }
         _ if error.kind() == ErrorKind::RESP3NotSupported || says(&["noproto"]) => {
             L2Error::Refused(
                 "Redis: the server refuses `HELLO 3`; use Redis 6.0 or later, with RESP3 turned on"
@@ -31,10 +34,6 @@ pub(super) fn classify(error: &RedisError) -> L2Error {
             refused(
                 "mtc needs Redis 6.0 or later with Lua scripts and pub/sub, so turn that command on",
             )
-        }
-        // Inside a script, a missing right has no error code of its own.
-        _ if says(&["user executing the script", "acl failure"]) => {
-            refused("give the user that right")
         }
         _ if matches!(
             error.kind(),

@@ -31,6 +31,8 @@ struct State<T> {
     /// A failure does not replace a value.
     latest: Option<Result<T, String>>,
     is_fetching: bool,
+    /// Whether the last fetch failed.
+    is_failing: bool,
     /// When the last fetch ended, and how long its outcome stands.
     fetched: Option<(Instant, Duration)>,
 }
@@ -46,7 +48,12 @@ impl<T> Drop for Fetching<T> {
 
 impl<T: Clone + Send + Sync + 'static> Refreshed<T> {
     pub fn new(what: &'static str, every: Duration, fetch: Fetch<T>) -> Arc<Self> {
-        let state = Watch::new(State { latest: None, is_fetching: false, fetched: None });
+        let state = Watch::new(State {
+            latest: None,
+            is_fetching: false,
+            is_failing: false,
+            fetched: None,
+        });
         Arc::new(Self { what, fetch, every, state, runtime: OnceLock::new() })
     }
 
@@ -82,14 +89,31 @@ impl<T> Fetching<T> {
         let outcome = outcome.map_err(|cause| format!("{what} has failed: {cause}"));
         state.modify(|state| {
             let stands = if outcome.is_ok() { *every } else { RETRY_AFTER };
-            let stood = state.fetched.replace((Instant::now(), stands)).map(|earlier| earlier.1);
-            match (&state.latest, outcome) {
-                (Some(Ok(_)), Err(cause)) if stood != Some(RETRY_AFTER) => {
-                    tracing::warn!("{cause}");
-                }
-                (Some(Ok(_)), Err(_)) => {}
-                (_, outcome) => state.latest = Some(outcome),
+            state.fetched = Some((Instant::now(), stands));
+            if let Some(cause) = state.take_outcome(outcome) {
+                tracing::warn!("{cause}");
             }
         });
     }
+}
+
+impl<T> State<T> {
+    /// Gives the first of a row of failures that no caller sees, because an earlier value stands in.
+    fn take_outcome(&mut self, outcome: Result<T, String>) -> Option<String> {
+        let was_failing = std::mem::replace(&mut self.is_failing, outcome.is_err());
+        match (&self.latest, outcome) {
+            (Some(Ok(_)), Err(cause)) => (!was_failing).then_some(cause),
+            (_, outcome) => self.latest.replace(outcome).and(None),
+        }
+    }
+}
+
+#[test]
+fn a_row_of_failures_is_logged_once_and_leaves_the_value() {
+    let mut state = State { latest: None, is_fetching: false, is_failing: false, fetched: None };
+    let outcomes = [Err("a"), Ok(1), Err("b"), Err("c"), Ok(2), Err("d")];
+    let logged =
+        outcomes.into_iter().filter_map(|it| state.take_outcome(it.map_err(str::to_owned)));
+    assert_eq!(logged.collect::<Vec<_>>(), ["b", "d"]);
+    assert_eq!(state.latest, Some(Ok(2)));
 }

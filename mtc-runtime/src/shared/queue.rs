@@ -106,16 +106,14 @@ pub(super) struct Queue<T> {
 
 impl<T> Queue<T> {
     pub fn new(lane: Lane) -> Self {
-        let (window, (waiting, waiting_commands, in_flight, is_claimed, newest_first)) =
-            (lane.widest_window(), Default::default());
         Self {
-            waiting,
-            waiting_commands,
-            widest_window: window,
-            window,
-            in_flight,
-            is_claimed,
-            newest_first,
+            waiting: VecDeque::new(),
+            waiting_commands: 0,
+            widest_window: lane.widest_window(),
+            window: lane.widest_window(),
+            in_flight: 0,
+            is_claimed: false,
+            newest_first: 0,
         }
     }
 

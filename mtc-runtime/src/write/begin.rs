@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     protocol::{Moment, Target},
-    shared::{Call, Lane, SharedCache},
+    shared::{Call, Lane},
 };
 
 /// A write with more targets names their regions.
@@ -23,34 +23,35 @@ pub fn begin<const N: usize>(writes: [Option<&mut OpenWrite>; N]) -> impl Future
     Box::pin(begin_all(writes.into_iter().flatten().collect()))
 }
 
-async fn begin_all(mut writes: Vec<&mut OpenWrite>) {
-    // A method may write to several caches. Each is asked once, and all at the same time.
-    let (mut rest, mut groups) =
-        (writes.iter_mut().map(|write| &mut **write).collect::<Vec<_>>(), Vec::new());
-    while let Some(queue) = rest.first().map(|write| Arc::clone(write.queue())) {
-        let group = rest.extract_if(.., |write| Arc::ptr_eq(write.queue(), &queue)).collect();
-        groups.extend(queue.shared.clone().map(|shared| in_one_cache(queue, shared, group)));
+type Writes<'a> = SmallVec<[&'a mut OpenWrite; 4]>;
+
+/// A method may write to several caches. Each is asked once, and all at the same time.
+async fn begin_all(mut writes: Writes<'_>) {
+    let same_cache =
+        |one: &&mut OpenWrite, next: &&mut OpenWrite| Arc::ptr_eq(one.queue(), next.queue());
+    if writes.iter().all(|write| same_cache(write, &writes[0])) {
+        in_one_cache(&mut writes).await;
+    } else {
+        writes.sort_by_key(|write| Arc::as_ptr(write.queue()));
+        join_all(writes.chunk_by_mut(same_cache).map(in_one_cache)).await;
     }
-    join_all(groups).await;
     writes.into_iter().for_each(OpenWrite::start);
 }
 
-async fn in_one_cache(
-    queue: Arc<WriteQueue>,
-    shared: Arc<SharedCache>,
-    mut writes: Vec<&mut OpenWrite>,
-) {
+async fn in_one_cache(writes: &mut [&mut OpenWrite]) {
+    let Some(queue) = writes.first().map(|write| Arc::clone(write.queue())) else { return };
+    let Some(shared) = &queue.shared else { return };
     let (now, mut changes, mut is_placed) = (queue.runtime.now(), Changes::default(), true);
     let (mut commands, mut counts) = (Vec::new(), SmallVec::<[usize; 4]>::new());
     let mut declared = Declared(SmallVec::new(), &queue, now);
-    for write in &mut writes {
+    for write in &mut *writes {
         let before = commands.len();
-        write.add_lookups(&shared, &mut commands);
+        write.add_lookups(shared, &mut commands);
         counts.push(commands.len() - before);
         let mut targets = write.intended();
         let scope = write.scope().filter(|scope| scope.narrow(&queue, &mut targets));
         let Some(intent) = open_intent(&queue, targets) else { continue };
-        is_placed &= queue.intents.declare(&intent, &shared, now, &mut changes);
+        is_placed &= queue.intents.declare(&intent, shared, now, &mut changes);
         declared.0.push(intent.number());
         match scope {
             Some(scope) => scope.keep(&queue, intent),
@@ -58,7 +59,7 @@ async fn in_one_cache(
         }
     }
     let lookups = commands.len();
-    commands.extend(changes.into_commands(&shared));
+    commands.extend(changes.into_commands(shared));
     let (replies, has_timed_out) = if commands.is_empty() {
         (Vec::new(), false)
     } else if queue.runtime.is_closed() {
@@ -74,7 +75,7 @@ async fn in_one_cache(
     drop(declared);
     let is_protected = is_placed && replies[lookups..].iter().all(Option::is_some);
     let mut replies = &replies[..];
-    for (write, count) in writes.into_iter().zip(counts) {
+    for (write, count) in writes.iter_mut().zip(counts) {
         write.begun(replies.split_off(..count).unwrap_or_default(), has_timed_out);
         write.region().counters.unprotected_writes.add((!is_protected).into());
     }

@@ -121,9 +121,8 @@ impl Intents {
     ) -> bool {
         let (homes, mut table) = (shared.homes(), self.table.lock());
         let Some(entry) = table.open.get_mut(&intent.number) else { return false };
-        let is_placed = self.place(entry, &homes, now, changes);
         entry.renew_at = Moment::NEVER;
-        is_placed
+        self.place(entry, &homes, now, changes)
     }
 
     pub fn keep_up(&self, numbers: &[u64], declared: Moment) {
@@ -167,10 +166,6 @@ impl Intents {
                 }
             }
         }
-        entry.renew_at = match entry.term {
-            Term::Failed { .. } if is_placed => Moment::NEVER,
-            _ => now + RENEW_AFTER,
-        };
         is_placed
     }
 
@@ -204,7 +199,11 @@ impl Intents {
         let (mut changes, mut numbers) = (Changes::default(), Vec::new());
         for (number, entry) in table.open.iter_mut().filter(|(_, entry)| entry.renew_at <= now) {
             entry.was_renewed = true;
-            self.place(entry, &homes, now, &mut changes);
+            let is_placed = self.place(entry, &homes, now, &mut changes);
+            entry.renew_at = match entry.term {
+                Term::Failed { .. } if is_placed => Moment::NEVER,
+                _ => now + RENEW_AFTER,
+            };
             numbers.push(*number);
         }
         let ended: Vec<_> =
