@@ -4,16 +4,18 @@ mod chart;
 mod hit;
 mod hit_rate;
 mod http;
+mod nested;
 mod redis_path;
 mod writes;
 
 use std::process::{Command, ExitCode};
 
-const PARTS: [(&str, fn()); 6] = [
+const PARTS: [(&str, fn()); 7] = [
     ("hit", hit::run),
     ("hit-rate", hit_rate::run),
     ("heap", heap),
     ("redis", redis_path::run),
+    ("nested", nested::run),
     ("writes", writes::run),
     ("http", http::run),
 ];

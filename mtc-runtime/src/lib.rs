@@ -86,6 +86,7 @@ pub use api::config::Config;
 pub use api::{
     builder::Builder,
     cache::Cache,
+    inherit::{inherit, inherit_blocking},
     region::{Keys, Progress, Region},
     tag::Tag,
     transaction::{committed, transaction, transaction_blocking},
@@ -95,7 +96,7 @@ pub use codec::value::Value;
 pub use key::{AsKey, Key, Label};
 pub use mtc_macros::{cache_evict, cache_update, cached_batch, cached_read};
 pub use policy::detect_stale;
-pub use read::{EntryState, Inspection, TierEntry};
+pub use read::{DependencyKind, EntryDependency, EntryState, Inspection, TierEntry};
 pub use runtime::block_on;
 pub use settings::BuildError;
 pub use telemetry::{Health, RegionStats, Stats};
@@ -128,8 +129,8 @@ pub mod __private {
         Cache,
         api::{
             call::{
-                HandleCheck, Plan, Write, batch, fields, finish, key_in, named, not_found, probe,
-                read, region,
+                HandleCheck, Plan, Write, batch, call_once, fields, finish, key_in, named,
+                not_found, probe, read, region,
             },
             region::linked,
             tag::tag_region,
@@ -137,7 +138,7 @@ pub mod __private {
         },
         block_on,
         key::owned_key,
-        read::{Options, Tagging, body, body_blocking},
+        read::{Options, Tagging, WriteBody, bypass, bypass_blocking},
         write::begin,
     };
     pub use inventory;

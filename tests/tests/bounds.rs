@@ -108,6 +108,10 @@ async fn distinct_keys(count: u64) {
         assert_eq!(read(number).await, number);
         NUMBER.invalidate(number - 100).await;
     };
+    // The node's record of recent writes takes this many to fill.
+    for number in 0..50_000 {
+        cache.scope(NUMBER.invalidate(-number)).await;
+    }
     cache.scope(assert_bounded("distinct keys", count, work)).await;
     assert!(cache.stats().region("number").l1_size <= 1_000);
     cache.shutdown().await;

@@ -113,7 +113,7 @@ impl Write for Log {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_span_names_the_tier_that_answered_and_holds_the_body() {
+async fn a_span_names_the_tier_that_answered_and_the_cause_of_a_miss_and_holds_the_body() {
     LazyLock::force(&METRICS);
     let log = Log::default();
     let writer = log.clone();
@@ -151,6 +151,21 @@ async fn a_span_names_the_tier_that_answered_and_holds_the_body() {
         pass(301_000).await;
         rig.b.version(1).await;
         assert_eq!(tiers(), ["stale"]);
+    }
+    for mode in [Mode::L1Only, Mode::L2Only] {
+        static VIEWS: Region<(), [Option<i64>; 2]> = Region::new("traced view");
+        let Rig { a, .. } = &Rig::paused_with(mode, beside_the_blog).await;
+        let read = || {
+            a.cache.scope(VIEWS.get_or_load((), async || [a.version(1).await, a.version(2).await]))
+        };
+        read().await;
+        a.save(2, "new").await.unwrap();
+        read().await;
+        let id = a.cache.scope(USERS.inspect(2)).await.unwrap().id;
+        let text = String::from_utf8(std::mem::take(&mut log.0.lock())).unwrap();
+        assert!(text.contains(&format!(
+            "region=\"traced view\" dependency=\"user\" dependency_id=\"{id}\""
+        )));
     }
 }
 

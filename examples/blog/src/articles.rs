@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::may_have_committed;
 
-pub const PAGE_SIZE: i64 = 5;
+pub const PAGE_SIZE: u16 = 5;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize, sqlx::FromRow)]
 pub struct Article {
@@ -23,8 +23,8 @@ pub type Page = Arc<Vec<Article>>;
 pub static BY_SLUG: Region<String, Article> = Region::new("article");
 pub static BY_AUTHOR: Region<(i64, u16), Page> = Region::new("articles by author");
 pub static RECENT: Region<u16, Page> = Region::new("recent articles");
-/// On every list that has, or could have, one of the author's articles.
-pub static AUTHOR: Tag<i64> = Tag::new("author");
+/// On every page of an author's articles.
+static AUTHOR: Tag<i64> = Tag::new("author");
 
 #[cached_read(BY_SLUG, key = slug, skip(db), not_found = sqlx::Error::RowNotFound)]
 pub async fn get(db: &AnyPool, slug: &str) -> Result<Article> {
@@ -35,17 +35,23 @@ pub async fn get(db: &AnyPool, slug: &str) -> Result<Article> {
 pub async fn by_author(db: &AnyPool, author: i64, page: u16) -> Result<Page> {
     let select =
         query_as("SELECT * FROM articles WHERE author = $1 ORDER BY id DESC LIMIT $2 OFFSET $3");
-    select.bind(author).bind(PAGE_SIZE).bind(offset(page)).fetch_all(db).await.map(Arc::new)
+    select
+        .bind(author)
+        .bind(i64::from(PAGE_SIZE))
+        .bind(offset(page))
+        .fetch_all(db)
+        .await
+        .map(Arc::new)
 }
 
 #[cached_read(RECENT, key = page, skip(db))]
 pub async fn recent(db: &AnyPool, page: u16) -> Result<Page> {
     let select = query_as("SELECT * FROM articles ORDER BY id DESC LIMIT $1 OFFSET $2");
-    select.bind(PAGE_SIZE).bind(offset(page)).fetch_all(db).await.map(Arc::new)
+    select.bind(i64::from(PAGE_SIZE)).bind(offset(page)).fetch_all(db).await.map(Arc::new)
 }
 
-pub fn offset(page: u16) -> i64 {
-    i64::from(page) * PAGE_SIZE
+fn offset(page: u16) -> i64 {
+    i64::from(page) * i64::from(PAGE_SIZE)
 }
 
 #[cache_evict(BY_SLUG, key = slug, transactional(tx))]

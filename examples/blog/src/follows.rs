@@ -1,11 +1,12 @@
-//! Who follows whom, and the feed that comes of it: a list that depends on many authors.
+//! Who follows whom, and the feed that comes of it: a list that is built from other cached lists.
 
-use mtc_runtime::{Region, Tag, cache_evict, cached_read};
+use mtc_runtime::{Region, cache_evict, cached_read};
 use serde::{Deserialize, Serialize};
-use sqlx::{AnyConnection, AnyPool, Result, query, query_as, query_scalar};
+use sqlx::{AnyConnection, AnyPool, Result, query, query_scalar};
+use std::cmp::Reverse;
 
 use crate::{
-    articles::{AUTHOR, Article, PAGE_SIZE, offset},
+    articles::{Article, PAGE_SIZE, by_author},
     may_have_committed,
 };
 
@@ -16,22 +17,33 @@ pub struct Feed {
 }
 
 pub static FEEDS: Region<(i64, u16), Feed> = Region::new("feed");
-static READER: Tag<i64> = Tag::new("reader");
+pub static FOLLOWED: Region<i64, Vec<i64>> = Region::new("followed authors");
 
-#[cached_read(FEEDS, key = (reader, page), skip(db), tags = [READER.of(reader), AUTHOR.each(&ret.authors)])]
-pub async fn feed(db: &AnyPool, reader: i64, page: u16) -> Result<Feed> {
-    let authors = query_scalar("SELECT author FROM follows WHERE reader = $1 ORDER BY author");
-    let articles = query_as(
-        "SELECT articles.* FROM articles JOIN follows USING (author)
-         WHERE reader = $1 ORDER BY id DESC LIMIT $2 OFFSET $3",
-    );
-    Ok(Feed {
-        authors: authors.bind(reader).fetch_all(db).await?,
-        articles: articles.bind(reader).bind(PAGE_SIZE).bind(offset(page)).fetch_all(db).await?,
-    })
+#[cached_read(FOLLOWED, key = reader, skip(db))]
+async fn followed(db: &AnyPool, reader: i64) -> Result<Vec<i64>> {
+    let select = query_scalar("SELECT author FROM follows WHERE reader = $1 ORDER BY author");
+    select.bind(reader).fetch_all(db).await
 }
 
-#[cache_evict(tag = READER.of(reader))]
+/// No write names it. It is invalidated along with any of the lists that it is built from.
+#[cached_read(FEEDS, key = (reader, page), skip(db))]
+pub async fn feed(db: &AnyPool, reader: i64, page: u16) -> Result<Feed> {
+    let (authors, mut articles) = (followed(db, reader).await?, Vec::new());
+    for &author in &authors {
+        for number in 0..=page {
+            let listed = by_author(db, author, number).await?;
+            articles.extend_from_slice(&listed);
+            if listed.len() < PAGE_SIZE.into() {
+                break;
+            }
+        }
+    }
+    articles.sort_by_key(|article: &Article| Reverse(article.id));
+    let articles = articles.chunks(PAGE_SIZE.into()).nth(page.into()).unwrap_or_default().to_vec();
+    Ok(Feed { authors, articles })
+}
+
+#[cache_evict(FOLLOWED, key = reader)]
 pub async fn set(db: &AnyPool, reader: i64, author: i64, follows: bool) -> Result<()> {
     let statement = if follows {
         "INSERT INTO follows VALUES ($1, $2) ON CONFLICT DO NOTHING"
@@ -41,7 +53,7 @@ pub async fn set(db: &AnyPool, reader: i64, author: i64, follows: bool) -> Resul
     query(statement).bind(reader).bind(author).execute(db).await.map(drop)
 }
 
-#[cache_evict(tag = READER.each(ret), clear_on_error = may_have_committed, transactional(tx))]
+#[cache_evict(FOLLOWED, keys = ret, clear_on_error = may_have_committed, transactional(tx))]
 pub async fn delete_all(tx: &mut AnyConnection, user: i64) -> Result<Vec<i64>> {
     let delete =
         query_scalar("DELETE FROM follows WHERE reader = $1 OR author = $1 RETURNING reader");

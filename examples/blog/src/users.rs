@@ -1,6 +1,6 @@
-//! Users: by id with a version, in batches, and by e-mail address through a tag.
+//! Users: by id with a version, in batches, and by e-mail address through the id.
 
-use mtc_runtime::{Region, Tag, cache_evict, cache_update, cached_batch, cached_read};
+use mtc_runtime::{Region, cache_evict, cache_update, cached_batch, cached_read};
 use serde::{Deserialize, Serialize};
 use sqlx::{AnyConnection, AnyPool, AssertSqlSafe, Result, query_as, query_scalar};
 
@@ -26,7 +26,6 @@ impl From<String> for Email {
 
 pub static USERS: Region<i64, User> = Region::new("user").version(|user: &User| user.version);
 pub static BY_EMAIL: Region<Email, User> = Region::new("user by email");
-static USER: Tag<i64> = Tag::new("user");
 
 #[cached_read(USERS, key = id, skip(db))]
 pub async fn find(db: &AnyPool, id: i64) -> Result<Option<User>> {
@@ -41,9 +40,13 @@ pub async fn find_many(db: &AnyPool, ids: &[i64]) -> Result<Vec<User>> {
     ids.iter().fold(select, |select, id| select.bind(*id)).fetch_all(db).await
 }
 
-#[cached_read(BY_EMAIL, key = email, skip(db), tags = [USER.of(ret.id)])]
+/// It is built from [`find`], so any write of the user invalidates it. The address may change between the
+/// two reads, and is then free.
+#[cached_read(BY_EMAIL, key = email, skip(db))]
 pub async fn find_by_email(db: &AnyPool, email: &Email) -> Result<Option<User>> {
-    query_as("SELECT * FROM users WHERE email = $1").bind(&email.0).fetch_optional(db).await
+    let select = query_scalar("SELECT id FROM users WHERE email = $1").bind(&email.0);
+    let Some(id) = select.fetch_optional(db).await? else { return Ok(None) };
+    Ok(find(db, id).await?.filter(|user| user.email == email.0))
 }
 
 #[cache_update(USERS, key = ret.id, new_row)]
@@ -53,9 +56,8 @@ pub async fn create(db: &AnyPool, email: &Email, name: &str) -> Result<User> {
     insert.bind(&email.0).bind(name).fetch_one(db).await
 }
 
-/// The tag reaches the old address, and the key the new one, which may be cached as free.
+/// The new address may be cached as free.
 #[cache_update(USERS, key = id)]
-#[cache_evict(tag = USER.of(id))]
 #[cache_evict(BY_EMAIL, key = email)]
 pub async fn update(db: &AnyPool, id: i64, email: &Email, name: &str) -> Result<Option<User>> {
     let update =
@@ -64,14 +66,12 @@ pub async fn update(db: &AnyPool, id: i64, email: &Email, name: &str) -> Result<
 }
 
 #[cache_update(USERS, key = id, transactional(tx))]
-#[cache_evict(tag = USER.of(id))]
 pub async fn count_articles(tx: &mut AnyConnection, id: i64, change: i64) -> Result<User> {
     let update = "UPDATE users SET articles = articles + $1, version = version + 1 WHERE id = $2 RETURNING *";
     query_as(update).bind(change).bind(id).fetch_one(tx).await
 }
 
 #[cache_evict(USERS, key = id, version = ret, transactional(tx))]
-#[cache_evict(tag = USER.of(id))]
 pub async fn delete(tx: &mut AnyConnection, id: i64) -> Result<Option<i64>> {
     query_scalar("DELETE FROM users WHERE id = $1 RETURNING version")
         .bind(id)

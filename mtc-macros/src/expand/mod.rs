@@ -87,7 +87,7 @@ fn rewrite(function: &mut ItemFn, written: Vec<(Kind, TokenStream, Span)>) -> Re
     }
     if let Form::Future { .. } = method.form {
         let (runtime, capture) = (&context.runtime, context.capture());
-        body = quote!({ #runtime::body_blocking(#capture || -> #declared #body).await });
+        body = quote!({ #runtime::call_once(#capture || -> #declared #body).await });
     }
     if let Some(writes) = writes {
         body = writes.around(&context, &body, &mut early);

@@ -82,7 +82,7 @@ impl<'a> Read<'a> {
         let (resolve, mut run) = if context.method.is_blocking() {
             (
                 quote!(#step.resolve_blocking()),
-                quote!(#runtime::Option::Some(#runtime::body_blocking(#loader))),
+                quote!(#runtime::Option::Some(#step.load_blocking(#loader))),
             )
         } else {
             (quote!(#step.resolve().await), quote!(#step.load(#loader).await))

@@ -17,6 +17,8 @@ use crate::{
 pub struct Writes {
     names: Vec<Ident>,
     statements: Statements,
+    /// Whether one of them may store a value.
+    updates: bool,
 }
 
 impl Writes {
@@ -28,12 +30,16 @@ impl Writes {
             statements.first.extend(first);
             statements.before.extend(before);
             statements.after.extend(after);
+            if args.kind == Kind::Update {
+                let body = local("body");
+                statements.after.extend(quote!(#write.built_by(&#body);));
+            }
         }
         // A `ttl` runs from `open`, so nothing may be awaited between the two.
         let runtime = &context.runtime;
         let begin = context.wait(&quote!(#runtime::begin([#(#names.open()),*])));
         statements.before.extend(quote!(#begin;));
-        Self { names, statements }
+        Self { names, statements, updates: all.iter().any(|args| args.kind == Kind::Update) }
     }
 
     pub fn around(
@@ -44,21 +50,27 @@ impl Writes {
     ) -> TokenStream {
         let (runtime, writes) = (&context.runtime, self.names);
         let [outcome, step, ending] = ["outcome", "step", "ending"].map(local);
-        let Statements { mut first, before, mut after } = self.statements;
+        let Statements { mut first, mut before, mut after } = self.statements;
         if context.ahead {
             early.extend(std::mem::take(&mut first));
         }
 
-        let body = context.deferred(body);
+        let (body, watched) = (context.deferred(body), local("body"));
+        let (run, run_blocking) = if self.updates {
+            before.extend(quote!(let #watched = #runtime::WriteBody::new();));
+            (quote!(#watched.run), quote!(#watched.run_blocking))
+        } else {
+            (quote!(#runtime::bypass), quote!(#runtime::bypass_blocking))
+        };
         let run = if context.method.is_blocking() {
             let timing = borrow_at(
                 &context.method.output,
                 &quote!((&&#runtime::probe::Probe(&#outcome)).timing()),
             );
             after.extend(quote!(#runtime::probe::done(#timing);));
-            quote!(#runtime::body_blocking(#body))
+            quote!(#run_blocking(#body))
         } else {
-            quote!(#runtime::body(#body).await)
+            quote!(#run(#body).await)
         };
         let mut finish = quote!(#runtime::finish(&#ending, #outcome, || [#(#writes.end()),*]));
         if context.method.is_blocking() {

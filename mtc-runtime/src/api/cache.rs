@@ -26,7 +26,7 @@ impl Cache {
     }
 
     /// Makes this the cache of every call in `future` that names none. Tasks that `future` spawns
-    /// are outside the scope.
+    /// are outside the scope, unless they [`inherit`](crate::inherit) it.
     pub fn scope<F: Future>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
         context::SCOPE.scope(Arc::clone(&self.0), future)
     }

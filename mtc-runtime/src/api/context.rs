@@ -1,7 +1,6 @@
 //! Which cache a call uses.
 
 use arc_swap::ArcSwapOption;
-use futures_util::future::Either;
 use parking_lot::Mutex;
 use std::sync::{Arc, Once, OnceLock};
 
@@ -31,14 +30,6 @@ pub(crate) fn install(engine: &Arc<Engine>) -> Result<(), BuildError> {
 
 pub(crate) fn installed() -> Option<Arc<Engine>> {
     INSTALLED.load_full().filter(|engine| !engine.reader.runtime.is_closed())
-}
-
-/// Takes the caller's scope, if it has one, along to another task.
-pub(crate) fn keep_scope<F: Future>(future: F) -> impl Future<Output = F::Output> {
-    match SCOPE.try_with(Arc::clone) {
-        Ok(engine) => Either::Left(SCOPE.scope(engine, future)),
-        Err(_) => Either::Right(future),
-    }
 }
 
 /// Runs `call` with the cache that was named, or else the scope's, or else the installed one.

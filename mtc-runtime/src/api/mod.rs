@@ -6,6 +6,7 @@ pub(crate) mod call;
 #[cfg(feature = "config")]
 pub(crate) mod config;
 mod context;
+pub(crate) mod inherit;
 pub(crate) mod region;
 pub(crate) mod tag;
 pub(crate) mod transaction;

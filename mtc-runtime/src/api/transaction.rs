@@ -1,7 +1,7 @@
 //! Transaction scopes: reads in one bypass the cache, and writes wait for its end.
 
 use crate::{
-    read::{body, body_blocking},
+    read::{bypass, bypass_blocking},
     runtime::block_on,
     write::{OpenScope, Scope},
 };
@@ -16,7 +16,8 @@ use crate::{
 /// Unless [`committed`] has seen the commit succeed and the scope returns `Ok`, the commit may still be
 /// on its way. The entries are then invalidated again, for [`max_commit_delay`](crate::Builder::max_commit_delay).
 ///
-/// Scopes nest, as savepoints do: the outermost one decides. Tasks that `work` spawns are outside it.
+/// Scopes nest, as savepoints do: the outermost one decides. Tasks that `work` spawns are outside it, unless
+/// they [`inherit`](crate::inherit) it.
 ///
 /// ```
 /// # use mtc_runtime::{Region, cache_evict, committed, transaction};
@@ -45,7 +46,7 @@ use crate::{
 /// The one that `work` returns.
 pub async fn transaction<T, E>(work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
     let scope = OpenScope::new();
-    let outcome = scope.enter(body(work)).await;
+    let outcome = scope.enter(bypass(work)).await;
     scope.end(outcome.is_ok()).await;
     outcome
 }
@@ -57,7 +58,7 @@ pub async fn transaction<T, E>(work: impl Future<Output = Result<T, E>>) -> Resu
 /// The one that `work` returns.
 pub fn transaction_blocking<T, E>(work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
     let scope = OpenScope::new();
-    let outcome = scope.enter_blocking(|| body_blocking(work));
+    let outcome = scope.enter_blocking(|| bypass_blocking(work));
     block_on(scope.end(outcome.is_ok()));
     outcome
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use crate::{
     codec::{AnyCodec, Measure, Sealer},
     protocol::{
-        Answer, Change, Envelope, Id, Intent, IntentChanges, IntentSet, Message, Op, Origin,
+        Answer, Change, Dependency, Envelope, Id, Intent, IntentChanges, IntentSet, Message, Op,
         Record, Since, State, Target, Token, step,
     },
 };
@@ -19,9 +19,14 @@ type Sample = BTreeMap<String, Vec<Option<i64>>>;
 pub fn samples() -> [Vec<u8>; 3] {
     let (value, id) = (Sample::from([("a".into(), vec![Some(1), None])]), Id::region("a", "b"));
     let sealed = (Sealer::NEW.seal)(&AnyCodec::default(), &value, Measure::default(), usize::MAX);
-    let (tags, kinds) = (Some(vec![(id, Token(1))]), [1].into_iter().collect());
-    let envelope =
-        Envelope { origin: Origin::default(), not_after: Some(1), grace: 1, tags, kinds };
+    let target = Target::Key { region: id, key: Id::key("a", "b", b"c") };
+    let envelope = Envelope {
+        not_after: Some(1),
+        grace: 1,
+        dependencies: vec![Dependency::unshared(target); 2],
+        kinds: [1].into_iter().collect(),
+        ..Envelope::default()
+    };
     let body = envelope.around(&sealed.unwrap().bytes);
     let (state, version) = (State::Value, Some(1));
     let record = Record {
@@ -32,7 +37,6 @@ pub fn samples() -> [Vec<u8>; 3] {
         body,
         ..Record::default()
     };
-    let target = Target::Key { region: id, key: id };
     let message = Message::Written { sender: Token(1), target, generation: Token(2) };
     [record.encode().into(), message.encode(), target.to_subject()]
 }

@@ -10,7 +10,7 @@ pub(crate) use bindings::{Binding, Bindings, Configured};
 
 use crate::{
     codec::AnyCodec,
-    local::{L1Factory, LocalCache},
+    local::{CacheRef, L1Factory, LocalCache},
     outbox::Outbox,
     policy::PendingAudits,
     protocol::{Moment, Partitions},
@@ -75,7 +75,9 @@ impl Engine {
             Arc::new(WriteQueue::new(&runtime, &local, shared.as_ref(), &settings, outbox));
         let flights = Arc::new(Flights::new(&local, shared.as_ref()));
         let (has_l2, defaults, codec) = (shared.is_some(), settings.regions, Arc::new(codec));
-        let reader = Arc::new(Reader { runtime, local, shared, writes, flights, codec, settings });
+        let cache = CacheRef { local: Arc::downgrade(&local), runtime: Arc::clone(&runtime) };
+        let reader =
+            Arc::new(Reader { runtime, local, cache, shared, writes, flights, codec, settings });
         let audits = Arc::new(PendingAudits::new(&reader));
         let bindings =
             Arc::new(Bindings::new(&reader.local, &audits, &defaults, configured, has_l2));

@@ -2,19 +2,22 @@
 
 use std::{any::Any, sync::Arc, time::Duration};
 
-use super::Ticket;
-use crate::protocol::{Moment, Stamp, State, TagKinds};
+use super::{Dependencies, Ticket, WriteNumber};
+use crate::protocol::{Etag, Moment, Stamp, State, TagKinds};
 
 #[derive(Clone)]
 pub(crate) struct Entry {
     pub claim: Claim,
     pub expires: Moment,
+    /// When it ends in every tier, and so when any entry that is built from it does.
+    pub ends: Moment,
+    pub etag: Etag,
     /// How much longer `stale_if_error` may serve it.
     pub grace: Duration,
     pub state: State,
     pub version: Option<i64>,
     pub row: SharedRow,
-    pub tags: Option<TagStripes>,
+    pub dependencies: Option<Arc<Dependencies>>,
     /// Those that the read which stored it names.
     pub tag_kinds: TagKinds,
     /// Whether whoever stored it gave it a `ttl`.
@@ -26,16 +29,17 @@ pub(crate) struct Entry {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Size {
     pub value: u32,
-    /// Its key, its tags, and its place in the index and in the store.
+    /// Its key, its dependencies, and its place in the index and in the store.
     pub rest: u32,
 }
 
 impl Size {
     /// What the index and the default store take for each entry.
-    const BOOKKEEPING: usize = 320;
+    const BOOKKEEPING: usize = 336;
 
-    pub fn new(key: usize, value: usize, tags: usize) -> Self {
-        let rest = key.saturating_add(Self::BOOKKEEPING + tags * size_of::<u16>());
+    pub fn new(key: usize, value: usize, dependencies: Option<&Dependencies>) -> Self {
+        let rest =
+            key.saturating_add(Self::BOOKKEEPING + dependencies.map_or(0, Dependencies::bytes));
         let [value, rest] = [value, rest].map(|bytes| bytes.try_into().unwrap_or(u32::MAX));
         Self { value, rest }
     }
@@ -45,8 +49,14 @@ impl Size {
     }
 }
 
-/// Where the node notes writes of an entry's tags.
-pub(crate) type TagStripes = Arc<[u16]>;
+/// What an entry that is built from an answer takes over.
+#[derive(Clone)]
+pub(crate) struct Provenance {
+    pub etag: Etag,
+    pub began: Moment,
+    pub ends: Moment,
+    pub dependencies: Option<Arc<Dependencies>>,
+}
 
 /// What tells whether an answer will do for a read with certain options.
 #[derive(Clone, Copy)]
@@ -57,7 +67,12 @@ pub(crate) struct Traits {
 
 impl Entry {
     pub fn stamp(&self) -> Stamp<'_> {
-        self.claim.stamp(self.tags.as_deref())
+        self.claim.stamp(self.dependencies.as_deref())
+    }
+
+    pub fn provenance(&self) -> Provenance {
+        let Self { etag, ends, .. } = *self;
+        Provenance { etag, began: self.claim.began, ends, dependencies: self.dependencies.clone() }
     }
 
     pub fn traits(&self) -> Traits {
@@ -99,19 +114,20 @@ pub(crate) struct Claim {
     pub partition: u8,
     /// Ended by a clear or a resync of that partition.
     pub epoch: u32,
-    /// How many writes of tags the node had heard of. A later one of its own tags ends it.
-    pub tag_writes: u64,
+    /// A later write of one of the answer's dependencies ends it.
+    pub since: WriteNumber,
     /// The answer reflects every write that had reached L2 by then.
     pub began: Moment,
 }
 
 impl Claim {
-    pub fn stamp<'a>(&self, tags: Option<&'a [u16]>) -> Stamp<'a> {
+    pub fn stamp<'a>(&self, dependencies: Option<&'a Dependencies>) -> Stamp<'a> {
         Stamp {
             partition: self.partition,
             epoch: self.epoch,
             began: self.began,
-            tags: tags.map(|tags| (tags, self.tag_writes)),
+            other_partitions: dependencies.map(Dependencies::partitions),
+            is_outdated: dependencies.is_some_and(|it| !it.stand()),
         }
     }
 }

@@ -221,6 +221,15 @@ impl EntryStore {
             .is_some()
     }
 
+    pub fn remove_if(&self, short_id: u64, wanted: &dyn Fn(&EntryMeta) -> bool) {
+        if let Some(index) = self.index()
+            && let Some(slot) = index.slot_of(short_id)
+            && index.remove_slot_if(slot, wanted)
+        {
+            self.release(slot);
+        }
+    }
+
     pub fn remove_all(&self, wanted: &dyn Fn(&EntryMeta) -> bool) {
         let Some(index) = self.index().filter(|index| index.len() > 0) else { return };
         for slot in

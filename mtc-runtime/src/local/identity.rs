@@ -9,7 +9,7 @@ use super::{LocalCache, RegionState};
 use crate::{
     codec::Unstorable,
     key::{Encoded, Label, Spelling},
-    protocol::Id,
+    protocol::{Id, Target},
     settings::{RegionSpec, Role},
 };
 
@@ -87,32 +87,27 @@ impl LocalCache {
         self.equal_keys.get_or_init(add)
     }
 
-    /// What an entry has for [`Identity::equals`]: that tag, and its kind's part beside it.
-    pub fn equals_ids(&self, equals: Id) -> [Id; 2] {
-        [equals, self.partitions.part(self.equal_keys().id, equals)]
-    }
-
-    /// Adds the ids of `labels` and of their kinds to `known`. `None` if no entry can have these tags.
-    pub fn tag_ids(
+    /// Adds the tags that `labels` stand for to `known`. `None` if no entry can have these tags.
+    pub fn tags(
         &self,
         region: &RegionState,
-        known: impl IntoIterator<Item = Id>,
+        known: impl IntoIterator<Item = Target>,
         labels: &[Label],
-    ) -> Option<Vec<Id>> {
+    ) -> Option<Vec<Target>> {
         if labels.len() > MOST_TAGS {
             region.count_unstorable(Unstorable::TooManyTags);
             return None;
         }
-        let mut ids = Vec::from_iter(known);
+        let mut tags = Vec::from_iter(known);
         for Label { kind, key } in labels {
             let tag = self
                 .identity(region, key.as_ref(), |bytes| Id::tag(&self.app, kind, bytes))
                 .ok()?;
-            ids.extend([tag.id, self.partitions.part(Id::tag_kind(&self.app, kind), tag.id)]);
-            ids.extend(tag.equals.into_iter().flat_map(|equals| self.equals_ids(equals)));
+            tags.push(Target::Tag { kind: Id::tag_kind(&self.app, kind), tag: tag.id });
+            tags.extend(tag.equals.map(|equals| self.equal_keys().target(equals)));
         }
-        ids.sort_unstable();
-        ids.dedup();
-        Some(ids)
+        tags.sort_unstable();
+        tags.dedup();
+        Some(tags)
     }
 }

@@ -52,6 +52,8 @@ pub(super) trait AnyIndex: Any + Send + Sync {
     /// Gives the slot that it was in.
     fn remove_key(&self, short_id: u64) -> Option<u64>;
 
+    fn slot_of(&self, short_id: u64) -> Option<u64>;
+
     fn remove_slot_if(&self, slot: u64, wanted: &dyn Fn(&EntryMeta) -> bool) -> bool;
 
     fn inspect(&self, slot: u64, visit: &mut dyn FnMut(&EntryMeta));
@@ -107,6 +109,10 @@ impl<K: Clone + Eq + Send + Sync + 'static, V: Clone + Send + Sync + 'static> An
         self.change(|slots, guard| {
             slots.remove(short_id).inspect(|slot| _ = self.entries.remove(slot, guard))
         })
+    }
+
+    fn slot_of(&self, short_id: u64) -> Option<u64> {
+        self.slots.lock().by_id.get(&short_id).map(|(slot, _)| *slot)
     }
 
     fn remove_slot_if(&self, slot: u64, wanted: &dyn Fn(&EntryMeta) -> bool) -> bool {

@@ -1,12 +1,15 @@
 //! What L1 knows of an entry besides its key and value.
 
 use std::{
-    sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
-use super::{Entry, TagStripes, Traits};
-use crate::protocol::{Moment, Stamp, State, TagKinds};
+use super::{Dependencies, Entry, Provenance, Traits};
+use crate::protocol::{Etag, Moment, Stamp, State, TagKinds};
 
 const VERSIONED: u8 = 1;
 const TIMED: u8 = 2;
@@ -25,13 +28,14 @@ pub(crate) struct EntryMeta {
     pub(super) used: AtomicBool,
     version: i64,
     pub short_id: u64,
+    pub etag: Etag,
+    pub ends: Moment,
 }
 
 /// Whatever only some regions use, so that the others pay one test for all of it.
 struct Rare {
     watched: bool,
-    tags: Option<TagStripes>,
-    tag_writes: u64,
+    dependencies: Option<Arc<Dependencies>>,
     tag_kinds: TagKinds,
     hits: AtomicU32,
     /// `NEVER` without an idle TTL.
@@ -50,16 +54,16 @@ pub(crate) struct Watching {
 
 impl EntryMeta {
     pub(super) fn of(entry: &Entry, Watching { hits_until, idle_at, observed }: Watching) -> Self {
-        let Entry { ref claim, ref tags, expires, grace, .. } = *entry;
+        let Entry { ref claim, ref dependencies, expires, grace, etag, ends, .. } = *entry;
         let is_rare = observed
-            || tags.is_some()
+            || dependencies.is_some()
+            || !entry.tag_kinds.is_empty()
             || idle_at != Moment::NEVER
             || hits_until != expires
             || !grace.is_zero();
         let rare = || Rare {
             watched: observed || idle_at != Moment::NEVER,
-            tags: tags.clone(),
-            tag_writes: claim.tag_writes,
+            dependencies: dependencies.clone(),
             tag_kinds: entry.tag_kinds.clone(),
             hits: AtomicU32::new(0),
             idle_at: idle_at.0.into(),
@@ -77,6 +81,8 @@ impl EntryMeta {
             used: AtomicBool::new(false),
             version: entry.version.unwrap_or(0),
             short_id: claim.ticket.short_id,
+            etag,
+            ends,
         }
     }
 
@@ -113,9 +119,24 @@ impl EntryMeta {
 
     #[inline]
     pub fn stamp(&self) -> Stamp<'_> {
-        let tags =
-            self.rare.as_ref().and_then(|rare| Some((rare.tags.as_deref()?, rare.tag_writes)));
-        Stamp { partition: self.partition, epoch: self.epoch, began: self.began, tags }
+        let dependencies = self.dependencies();
+        Stamp {
+            partition: self.partition,
+            epoch: self.epoch,
+            began: self.began,
+            other_partitions: dependencies.map(|it| it.partitions()),
+            is_outdated: dependencies.is_some_and(|it| !it.stand()),
+        }
+    }
+
+    #[inline]
+    pub fn dependencies(&self) -> Option<&Arc<Dependencies>> {
+        self.rare.as_ref()?.dependencies.as_ref()
+    }
+
+    pub fn provenance(&self) -> Provenance {
+        let Self { etag, began, ends, .. } = *self;
+        Provenance { etag, began, ends, dependencies: self.dependencies().cloned() }
     }
 
     #[inline]
@@ -159,5 +180,5 @@ impl EntryMeta {
 
 #[test]
 fn it_stays_small() {
-    assert_eq!(size_of::<EntryMeta>(), 48);
+    assert_eq!(size_of::<EntryMeta>(), 64);
 }

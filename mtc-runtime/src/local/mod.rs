@@ -1,10 +1,12 @@
 //! The in-process tier: each region's entries, and all that this node has heard of writes.
 //!
 //! Locks are short, and never held across an await. Where they nest, the order is: a region's arbiter,
-//! the table of regions, a region's generations or tickets.
+//! the table of regions, a region's generations or tickets, the dependents.
 
 mod arbiter;
 mod budget;
+mod dependencies;
+mod dependents;
 mod entry;
 mod entry_store;
 mod eviction;
@@ -18,7 +20,6 @@ mod origins;
 mod quick;
 mod region;
 mod region_cache;
-mod tags;
 mod tickets;
 mod trust;
 
@@ -28,7 +29,10 @@ use std::sync::{Arc, OnceLock};
 
 pub use self::moka::MokaStore;
 pub(crate) use arbiter::WriteStart;
-pub(crate) use entry::{AnyRow, Claim, Entry, Row, SharedRow, Size, TagStripes, Traits};
+pub(crate) use dependencies::{CacheRef, Dependencies};
+pub(crate) use dependents::WriteNumber;
+pub(crate) use entry::{AnyRow, Claim, Entry, Provenance, Row, SharedRow, Size, Traits};
+pub(crate) use entry_store::EntryStore;
 pub(crate) use eviction::L1Factory;
 pub use eviction::{L1Room, L1Store};
 pub(crate) use identity::{Identity, Uncacheable};
@@ -40,18 +44,14 @@ pub use quick::QuickCacheStore;
 pub(crate) use region::{Generation, Generations, RegionState};
 #[cfg(feature = "bloom")]
 pub(crate) use region_cache::WriteWatcher;
-pub(crate) use tags::stripes;
 pub(crate) use tickets::Ticket;
 
 use self::{
-    budget::Budget,
-    entry_store::{Bounds, EntryStore},
-    region_cache::RegionCache,
-    tags::TagWrites,
+    budget::Budget, dependents::Dependents, entry_store::Bounds, region_cache::RegionCache,
     trust::TrustTable,
 };
 use crate::{
-    protocol::{Id, Moment, Partitions, Stamp, Target, Trust},
+    protocol::{Dependency, Id, Moment, Partitions, Target, Trust},
     settings::{RegionSettings, RegionSpec, Role, Settings},
 };
 
@@ -64,7 +64,7 @@ pub(crate) struct LocalCache {
     regions: RwLock<HashMap<Id, Arc<RegionState>>>,
     /// The kind of tag that [equal keys](identity) share.
     equal_keys: OnceLock<Arc<RegionState>>,
-    tags: TagWrites,
+    dependents: Arc<Dependents>,
     trust: TrustTable,
 }
 
@@ -76,11 +76,22 @@ impl LocalCache {
         settings: &Settings,
         make_store: L1Factory,
     ) -> Self {
-        let (regions, equal_keys, tags) = Default::default();
+        let (regions, equal_keys) = Default::default();
+        let dependents = Arc::new(Dependents::new(partitions));
         let trust = TrustTable::new(partitions, settings.max_staleness);
         let (app, settings) = (app.to_owned(), settings.clone());
         let budget = Arc::new(Budget::new(settings.l1_total_bytes));
-        Self { app, partitions, settings, make_store, budget, regions, equal_keys, tags, trust }
+        Self {
+            app,
+            partitions,
+            settings,
+            make_store,
+            budget,
+            regions,
+            equal_keys,
+            dependents,
+            trust,
+        }
     }
 
     pub fn app(&self) -> &str {
@@ -130,30 +141,56 @@ impl LocalCache {
         self.trust.extend(heard_as_of);
     }
 
-    /// See [`Stamp::valid_until`].
-    #[inline]
-    pub fn valid_until(&self, region: &RegionState, stamp: Stamp, trust: &Trust) -> Option<Moment> {
-        stamp.valid_until(trust, region.l1.epoch(stamp.partition), |tags, since| {
-            self.tags.written_since(tags, since)
-        })
+    /// Registers an answer that reflects every write of its dependencies up to `since`. `None` if it has none.
+    pub fn depend(
+        &self,
+        list: Vec<Dependency>,
+        foreign: Vec<(CacheRef, Arc<Dependencies>)>,
+        since: WriteNumber,
+    ) -> Option<Arc<Dependencies>> {
+        (!(list.is_empty() && foreign.is_empty()))
+            .then(|| Dependencies::new(&self.dependents, list, foreign, since))
     }
 
-    /// Whether no clear, resync or write of a tag has voided an answer.
-    pub fn is_current(&self, region: &RegionState, stamp: Stamp) -> bool {
-        self.valid_until(region, stamp, &self.trust()).is_some()
+    pub fn written_since(&self, targets: &[Target], since: WriteNumber) -> bool {
+        !targets.is_empty() && self.dependents.written_since(targets, since)
     }
 
-    /// How many writes of tags the node has heard of.
-    pub fn tag_writes(&self) -> u64 {
-        self.tags.count()
-    }
-
-    /// Voids what this node holds of `target`, in L1 and in flight.
+    /// Voids what this node holds of `target`, in L1 and in flight, and all that was built from it.
     pub fn forget(&self, target: Target) {
-        if let Target::Tag { tag, .. } = target {
-            self.tags.note(tag);
-        } else if let Some(region) = self.region(target.region()) {
+        if !matches!(target, Target::Tag { .. })
+            && let Some(region) = self.region(target.region())
+        {
             region.forget(target);
+        }
+        self.dependents.note_write(target);
+    }
+
+    /// [`forget`](Self::forget) for a key, which puts the writer's own answer in its place if it can.
+    pub fn replace(&self, region: &RegionState, key: Id, slot: u64, entry: Entry, now: Moment) {
+        region.count_fill(region.l1.replace(key, slot, entry, now));
+        self.dependents.note_write(region.target(key));
+    }
+
+    /// [`forget`](Self::forget) for a part of a region, whose new generation is known.
+    pub fn clear(&self, region: &RegionState, part: Id, generation: Generation) {
+        region.begin_epoch(&[self.partitions.of(part)], Some(generation));
+        self.dependents.note_write(Target::Region { region: region.id, part });
+    }
+
+    /// L2 no longer has the state that `dependency` names, and may have lost it without a message. Whatever
+    /// were built from this node's copies of that state would be void in L2 from the start.
+    pub fn drop_copies_of(&self, dependency: Dependency) {
+        let Dependency { target, etag } = dependency;
+        if let Some(region) = self.region(target.region())
+            && let Some(entries) = region.l1.entries()
+        {
+            entries.remove_if(target.id().short(), &|meta| meta.etag == etag);
+        }
+        for answer in self.dependents.of(target) {
+            if answer.list().binary_search(&dependency).is_ok() {
+                answer.outdate(WriteNumber::EARLIEST, Some(self.dependents.slots(target)[0]));
+            }
         }
     }
 
@@ -162,21 +199,17 @@ impl LocalCache {
         if partitions.is_empty() {
             return;
         }
-        if partitions.len() < self.partitions.count() {
-            self.tags.note_partitions(|byte| {
-                partitions.contains(&(usize::from(byte) % self.partitions.count()))
-            });
-        }
         for region in self.regions() {
             region.begin_epoch(partitions, None);
         }
+        self.dependents.note_gap(partitions);
     }
 }
 
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
-    use crate::protocol::{State, TagKinds};
+    use crate::protocol::{Etag, State, TagKinds};
     use std::time::Duration;
 
     /// A cache with one region of numbers.
@@ -190,15 +223,18 @@ pub(crate) mod tests {
         (Arc::new(cache), region)
     }
 
-    fn entry(cache: &LocalCache, region: &RegionState, key: Id, tag: Id) -> Entry {
+    fn entry(cache: &LocalCache, region: &RegionState, key: Id, tag: Target) -> Entry {
+        let claim = region.l1.claim(key, Moment(0));
         Entry {
-            claim: region.l1.claim(key, Moment(0), cache.tag_writes()),
+            dependencies: cache.depend(vec![Dependency::unshared(tag)], Vec::new(), claim.since),
+            claim,
             expires: Moment::NEVER,
+            ends: Moment::NEVER,
+            etag: Etag::NONE,
             grace: Duration::ZERO,
             state: State::Value,
             version: None,
             row: Arc::new(Row { key: 1_u8, value: Some(1_u8) }),
-            tags: Some(stripes([tag])),
             tag_kinds: TagKinds::new(),
             timed: false,
             size: Size::default(),
@@ -209,12 +245,12 @@ pub(crate) mod tests {
     fn each_kind_of_write_voids_an_entry_and_keeps_out_one_that_is_on_its_way() {
         let (cache, region) = cache();
         let (key, tag) = (Id::key("test", "number", b"1"), Id::tag("test", "kind", b"1"));
+        let tag = Target::Tag { kind: Id::tag_kind("test", "kind"), tag };
         let is_served = || {
-            let read =
-                |meta: &EntryMeta, _: &Row<u8, u8>| Some(cache.is_current(&region, meta.stamp()));
+            let read = |meta: &EntryMeta, _: &Row<u8, u8>| Some(region.is_current(meta.stamp()));
             region.l1.entries().unwrap().peek(1, read) == Some(true)
         };
-        for write in [region.target(key), region.whole(), Target::Tag { kind: tag, tag }] {
+        for write in [region.target(key), region.whole(), tag, tag.whole()] {
             let slow = entry(&cache, &region, key, tag);
             region.l1.fill(1, &entry(&cache, &region, key, tag), Moment(0));
             assert!(is_served());

@@ -2,12 +2,19 @@
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use std::{panic::Location, sync::Arc, time::Duration};
+use std::{
+    panic::Location,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use super::{EntryStore, RegionCache, hints::LookupHints, origins::Origins};
 use crate::{
     codec::{Sealed, Unstorable},
-    protocol::{Id, Moment, Target, Token},
+    protocol::{Id, Moment, Stamp, Target, Token, Trust},
     settings::{RegionSettings, RegionSpec, Role},
     store::Reply,
     telemetry::{Counter, Histograms, RegionCounters, RegionStats, ThreadCounter},
@@ -30,6 +37,7 @@ pub(crate) struct RegionState {
     /// Numbers the hits, to sample some.
     pub draws: ThreadCounter,
     pub load_nanos: Counter,
+    has_nested_reads: AtomicBool,
     /// With a number that rises whenever an epoch ends.
     generations: Mutex<(u32, Generations)>,
 }
@@ -73,7 +81,30 @@ impl RegionState {
             l1_hits,
             draws,
             load_nanos,
+            has_nested_reads: false.into(),
             generations,
+        }
+    }
+
+    /// See [`Stamp::valid_until`].
+    #[inline]
+    pub fn valid_until(&self, stamp: Stamp, trust: &Trust) -> Option<Moment> {
+        stamp.valid_until(trust, self.l1.epoch(stamp.partition))
+    }
+
+    /// Whether no clear, resync or write of a dependency has voided an answer.
+    pub fn is_current(&self, stamp: Stamp) -> bool {
+        stamp.is_current(self.l1.epoch(stamp.partition))
+    }
+
+    /// Whether this node has seen one of its entries built from other reads.
+    pub fn is_composed(&self) -> bool {
+        self.has_nested_reads.load(Relaxed)
+    }
+
+    pub fn note_composed(&self) {
+        if !self.is_composed() {
+            self.has_nested_reads.store(true, Relaxed);
         }
     }
 
@@ -103,7 +134,7 @@ impl RegionState {
 
     /// Voids the region's keys in these partitions on this node. Whoever sees the new epoch sees the new
     /// generation, if they were `cleared`.
-    pub fn begin_epoch(&self, partitions: &[usize], cleared: Option<Generation>) {
+    pub(super) fn begin_epoch(&self, partitions: &[usize], cleared: Option<Generation>) {
         {
             let (ended, known) = &mut *self.generations.lock();
             let known = Arc::make_mut(known);

@@ -14,8 +14,8 @@ use std::{
 };
 
 use super::{
-    Budget, Claim, Entry, EntryMeta, EntryStore, Ticket, arbiter::Arbiter, meta::Watching,
-    tickets::Tickets,
+    Budget, Claim, Entry, EntryMeta, EntryStore, Ticket, WriteNumber, arbiter::Arbiter,
+    meta::Watching, tickets::Tickets,
 };
 use crate::{
     key::AsKey,
@@ -124,10 +124,10 @@ impl RegionCache {
         self.partitions
     }
 
-    pub fn claim(&self, id: Id, began: Moment, tag_writes: u64) -> Claim {
+    pub fn claim(&self, id: Id, began: Moment) -> Claim {
         let partition = self.partitions.byte_of(id);
         Claim {
-            tag_writes,
+            since: WriteNumber::latest(),
             partition,
             epoch: self.epoch(partition),
             ticket: self.tickets.take(id),
@@ -170,7 +170,7 @@ impl RegionCache {
 
     /// Voids everything that depends on the key, and puts a writer's own answer in its place,
     /// unless another write of the key has been heard of since the writer's claim.
-    pub fn replace(&self, id: Id, slot: u64, mut entry: Entry, now: Moment) -> bool {
+    pub(super) fn replace(&self, id: Id, slot: u64, mut entry: Entry, now: Moment) -> bool {
         let filled = self.tickets.succeed(id, &entry.claim.ticket).is_some_and(|ticket| {
             entry.claim.ticket = ticket;
             self.fill(slot, &entry, now)
@@ -184,7 +184,7 @@ impl RegionCache {
     }
 
     /// Tells whether anything depended on the key.
-    pub fn revoke(&self, id: Id) -> bool {
+    pub(super) fn revoke(&self, id: Id) -> bool {
         let in_flight = self.tickets.revoke(id);
         let removed = self.entries.as_ref().is_some_and(|entries| entries.remove(id.short()));
         self.note_write(id);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{PendingAudits, Verdict, pending_audits::Watch};
 use crate::{
     local::Ticket,
-    read::{Fetch, Hit, LoadOutcome, Mode, Next, Policy, Source, in_mode},
+    read::{Fetch, Hit, LoadOutcome, MODE, Mode, Next, Policy, Source},
 };
 
 tokio::task_local! {
@@ -24,7 +24,7 @@ pub(crate) struct Verdicts {
 pub(crate) async fn reconcile(read: impl Future) -> Verdicts {
     let verdicts = Arc::<Mutex<Verdicts>>::default();
     RECONCILIATION
-        .scope(Arc::clone(&verdicts), in_mode(Mode::Verify, async { drop(read.await) }))
+        .scope(Arc::clone(&verdicts), MODE.scope(Mode::verifying(), async { drop(read.await) }))
         .await;
     std::mem::take(&mut verdicts.lock())
 }
@@ -65,9 +65,10 @@ impl Policy for Audit {
             Source::L1 { now, .. } => hit.stamp.began + 2 * fetch.reader.settings.settle <= *now,
             Source::L2(hit) => hit.reply.record.settles_at <= hit.reply.now,
         };
-        let ((ticket, epoch), tags) =
-            (self.tickets[place].clone(), hit.stamp.tags.map(|(tags, since)| (tags.into(), since)));
-        let watch = Watch { ticket, partition: hit.stamp.partition, epoch, tags, excused: false };
+        let ((ticket, epoch), dependencies) =
+            (self.tickets[place].clone(), hit.dependencies.cloned());
+        let watch =
+            Watch { ticket, partition: hit.stamp.partition, epoch, dependencies, excused: false };
         self.hits[place] = Some(AuditedHit { version: hit.version, settled, watch });
         Next::Check
     }

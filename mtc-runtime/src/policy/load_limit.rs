@@ -1,7 +1,7 @@
 //! `max_loads`: a bound on the loads that one region runs at once.
 //!
-//! Cached reads inside a body bypass the cache, and so need no room. One in a task that the body has
-//! spawned does, and may be what every running load waits for. So when no load can start for `load_wait`,
+//! A nested read needs room too, unless a running load is waiting for it. The cache cannot see that of a read
+//! in a task that a body has spawned without `inherit`. So when no load can start for `load_wait`,
 //! the newest waiting read runs as an extra. When that ends, its place goes to the newest read that came
 //! while a running load ran, as such a read does. A database that hangs ends no load, and so gets only
 //! one more for each `load_wait`.
@@ -17,12 +17,14 @@ use tokio::sync::SetOnce;
 
 use crate::{
     protocol::Moment,
-    read::{Fetch, Policy, load},
+    read::{Fetch, Policy, Waiter, load},
 };
 
 pub(super) struct LoadLimit {
     most: usize,
     queue: Mutex<Queue>,
+    /// Queued calls wait for it, and it waits for the running loads.
+    waiter: Arc<Waiter>,
 }
 
 /// Each arrival and each start takes the next number.
@@ -53,7 +55,7 @@ struct Turn {
 
 impl LoadLimit {
     pub fn new(loads: u32) -> Self {
-        Self { most: loads as usize, queue: Mutex::default() }
+        Self { most: loads as usize, queue: Mutex::default(), waiter: Arc::default() }
     }
 
     fn arrive(self: &Arc<Self>) -> Turn {
@@ -143,6 +145,7 @@ async fn wait_for_room(limit: &Arc<LoadLimit>, fetch: &mut Fetch) {
         if !load::is_needed(fetch) {
             return;
         }
+        let Some(_waits) = fetch.waiter().wait_for([&limit.waiter].into_iter()) else { return };
         region.counters.loads_queued.bump();
         // The loads that it would wait for cannot go on while it blocks their thread.
         if fetch.blocking && fetch.reader.flights.would_block_a_leader(region.id) {
@@ -164,7 +167,8 @@ async fn wait_for_room(limit: &Arc<LoadLimit>, fetch: &mut Fetch) {
     if load::is_needed(fetch) {
         region.counters.loads_over_limit.add((turn.place.get() == Some(&Place::Extra)).into());
         limit.note_start(fetch.now());
-        load::hold_until_ended(fetch, turn);
+        let wait = limit.waiter.follow(fetch.waiter());
+        load::hold_until_ended(fetch, (wait, turn));
     }
 }
 

@@ -18,6 +18,7 @@ pub(crate) use audit::{Verdicts, reconcile};
 #[cfg(feature = "bloom")]
 pub(crate) use filter::Filter;
 pub(crate) use pending_audits::{PendingAudits, Verdict};
+pub(crate) use stale::STALE;
 pub use stale::detect_stale;
 
 use self::{
@@ -62,6 +63,9 @@ impl Policies {
     /// For a fetch that has all its keys. With `audited`, its hits are checked against the body.
     pub fn for_call(&self, fetch: &Fetch, audited: bool) -> Vec<Box<dyn Policy>> {
         let (settings, mut policies) = (&fetch.region.settings, Vec::<Box<dyn Policy>>::new());
+        if fetch.bypasses() {
+            return policies;
+        }
         if settings.sliding_ttl {
             policies.push(Box::new(SlidingExpiry::new(fetch)));
         }

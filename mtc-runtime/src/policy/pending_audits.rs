@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use tokio::sync::SetOnce;
 
 use crate::{
-    local::{RegionState, Ticket},
-    protocol::{Id, Moment, Stamp},
+    local::{Dependencies, RegionState, Ticket},
+    protocol::{Id, Moment},
     read::Reader,
 };
 
@@ -23,8 +23,7 @@ pub(super) struct Watch {
     pub ticket: Arc<Ticket>,
     pub partition: u8,
     pub epoch: u32,
-    /// With how many writes of tags the node had heard of before the entry was loaded.
-    pub tags: Option<(Box<[u16]>, u64)>,
+    pub dependencies: Option<Arc<Dependencies>>,
     /// Whether something other than a write may explain the difference.
     pub excused: bool,
 }
@@ -58,15 +57,11 @@ impl PendingAudits {
         self.differences.lock().clear();
     }
 
-    fn is_unexplained(&self, Difference { region, watch, .. }: &Difference) -> bool {
-        let tags = watch.tags.as_ref().map(|(tags, since)| (&**tags, *since));
-        let stamp = Stamp {
-            partition: watch.partition,
-            epoch: watch.epoch,
-            began: Moment::default(),
-            tags,
-        };
-        watch.ticket.stands() && !watch.excused && self.reader.local.is_current(region, stamp)
+    fn is_unexplained(Difference { region, watch, .. }: &Difference) -> bool {
+        watch.ticket.stands()
+            && !watch.excused
+            && watch.epoch == region.l1.epoch(watch.partition)
+            && watch.dependencies.as_ref().is_none_or(|dependencies| dependencies.stand())
     }
 
     pub(super) fn add(&self, region: &Arc<RegionState>, id: Id, watch: Watch) -> Verdict {
@@ -83,8 +78,8 @@ impl PendingAudits {
             _ if self.reader.runtime.is_closed() || !new.watch.ticket.stands() => {}
             // Its verdict and repair are for both, so a hot key cannot put them off.
             Some(known)
-                if self.is_unexplained(known)
-                    || (known.watch.ticket.stands() && !self.is_unexplained(&new)) =>
+                if Self::is_unexplained(known)
+                    || (known.watch.ticket.stands() && !Self::is_unexplained(&new)) =>
             {
                 let mut new = new;
                 known.audits += std::mem::take(&mut new.audits);
@@ -123,7 +118,7 @@ impl PendingAudits {
         }
         let repairs: Vec<_> =
             judged.iter().map(|(id, difference)| (Arc::clone(&difference.region), *id)).collect();
-        judged.retain(|(_, difference)| heard(difference) && self.is_unexplained(difference));
+        judged.retain(|(_, difference)| heard(difference) && Self::is_unexplained(difference));
         self.reader.writes.invalidate(repairs);
         if let Some((id, first)) = judged.first() {
             tracing::warn!(

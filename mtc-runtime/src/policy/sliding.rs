@@ -26,7 +26,7 @@ impl Policy for SlidingExpiry {
         let ttl = fetch.region.settings.ttl;
         if let (Source::L2(hit), Some(shared)) = (&hit.source, &self.shared)
             && hit.reply.record.state == State::Value
-            && !hit.timed
+            && !hit.has_deadline
             && hit.ends < hit.asked + ttl * 3 / 4
         {
             let extend =

@@ -1,6 +1,9 @@
 //! `stale_if_error`: an expired value stands in for a load that fails, or that has failed a moment ago.
 
-use std::{cell::Cell, sync::Arc};
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use super::Turns;
 use crate::{
@@ -10,11 +13,12 @@ use crate::{
 };
 
 tokio::task_local! {
-    static STALE: Cell<bool>;
+    pub(crate) static STALE: Arc<AtomicBool>;
 }
 
 /// Runs `future`, and also tells whether a cached read in it answered with a value that had expired,
-/// under [`stale_if_error`](crate::Builder::stale_if_error). Tasks that it spawns are outside it.
+/// under [`stale_if_error`](crate::Builder::stale_if_error). Tasks that it spawns are outside it, unless
+/// they [`inherit`](crate::inherit) it.
 ///
 /// ```
 /// # async fn price(id: i64) -> std::io::Result<u32> { Ok(3000) }
@@ -23,8 +27,8 @@ tokio::task_local! {
 /// # assert!(!stale) });
 /// ```
 pub async fn detect_stale<F: Future>(future: F) -> (F::Output, bool) {
-    let (output, stale) =
-        STALE.scope(Cell::new(false), async { (future.await, STALE.with(Cell::get)) }).await;
+    let flag = Arc::<AtomicBool>::default();
+    let (output, stale) = (STALE.scope(Arc::clone(&flag), future).await, flag.load(Relaxed));
     if stale {
         note_stale();
     }
@@ -32,7 +36,7 @@ pub async fn detect_stale<F: Future>(future: F) -> (F::Output, bool) {
 }
 
 fn note_stale() {
-    let _ = STALE.try_with(|stale| stale.set(true));
+    let _ = STALE.try_with(|stale| stale.store(true, Relaxed));
 }
 
 pub(super) struct StaleAnswers(pub Turns);
@@ -40,6 +44,7 @@ pub(super) struct StaleAnswers(pub Turns);
 impl Policy for StaleAnswers {
     fn on_miss(&mut self, fetch: &mut Fetch, place: usize) {
         if fetch.fallback(place).is_none()
+            && !fetch.is_checking(place)
             && let Some(row) = self.on_failure(fetch, place)
             && !self.0.may_load(fetch, place)
         {
@@ -54,7 +59,7 @@ impl Policy for StaleAnswers {
         let stands = |entry: &&Entry| {
             now < entry.expires + entry.grace
                 && entry.claim.ticket.stands()
-                && fetch.reader.local.is_current(&fetch.region, entry.stamp())
+                && fetch.region.is_current(entry.stamp())
         };
         let from_l2 = fetch.expired(place).filter(stands).map(|entry| Arc::clone(&entry.row));
         fetch
@@ -73,5 +78,6 @@ impl Policy for StaleAnswers {
 fn count(fetch: &mut Fetch) {
     fetch.region.counters.stale_answers.bump();
     fetch.trace.answered_by(Tier::Stale);
+    fetch.keep_out_of_entries();
     note_stale();
 }

@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut, Bytes};
 
-use super::{Id, Token};
+use super::Dependency;
 
 /// A number for each kind of tag in an attribute's `tags`.
 pub(crate) type TagKinds = smallvec::SmallVec<[u32; 4]>;
@@ -10,15 +10,16 @@ pub(crate) type TagKinds = smallvec::SmallVec<[u32; 4]>;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Envelope {
     pub origin: Origin,
-    /// The end of an attribute's own `ttl`, in milliseconds since 1970. The record's TTL starts only
-    /// when the command arrives, which may be late.
+    /// The end of an attribute's own `ttl` or of a nested read's answer, in milliseconds since 1970. The
+    /// record's TTL starts only when the command arrives, which may be late.
     pub not_after: Option<u64>,
+    /// Whether whoever stored it gave it a `ttl`.
+    pub timed: bool,
     /// For the last this many milliseconds of the record's TTL the value has expired, and is kept only
     /// for `stale_if_error`.
     pub grace: u64,
-    /// Each tag, with its generation from before the load.
-    pub tags: Option<Vec<(Id, Token)>>,
-    /// Those that the read which stored it names. Empty if it has no tags.
+    pub dependencies: Vec<Dependency>,
+    /// Those that the read which stored it names.
     pub kinds: TagKinds,
 }
 
@@ -33,15 +34,16 @@ pub(crate) struct Origin {
 }
 
 const HAS_DEADLINE: u8 = 1;
-const HAS_TAGS: u8 = 2;
+const HAS_DEPENDENCIES: u8 = 2;
 const HAS_GRACE: u8 = 4;
 /// Always set. Version 0.1.0 never sets it, and its answers are not served.
 const HAS_ORIGIN: u8 = 8;
+const IS_TIMED: u8 = 16;
 
 impl Envelope {
     pub fn around(&self, sealed: &[u8]) -> Bytes {
-        let mut bytes = Vec::with_capacity(64 + sealed.len());
-        bytes.put_u8(HAS_ORIGIN);
+        let mut bytes = Vec::with_capacity(128 + 41 * self.dependencies.len() + sealed.len());
+        bytes.put_u8(HAS_ORIGIN | if self.timed { IS_TIMED } else { 0 });
         bytes.put_u64(self.origin.build);
         bytes.put_u32(self.origin.declaration);
         bytes.put_u32(self.origin.revision);
@@ -53,13 +55,9 @@ impl Envelope {
             bytes[0] |= HAS_GRACE;
             bytes.put_u64(self.grace);
         }
-        if let Some(tags) = &self.tags {
-            bytes[0] |= HAS_TAGS;
-            bytes.put_uint(tags.len() as u64, 2);
-            for (id, generation) in tags {
-                id.put(&mut bytes);
-                bytes.put_u64(generation.0);
-            }
+        if self.has_lists() {
+            bytes[0] |= HAS_DEPENDENCIES;
+            Dependency::put_all(&self.dependencies, &mut bytes);
             bytes.put_uint(self.kinds.len() as u64, 2);
             self.kinds.iter().for_each(|kind| bytes.put_u32(*kind));
         }
@@ -69,49 +67,64 @@ impl Envelope {
 
     /// Gives the envelope, and the sealed value after it.
     pub fn open(mut bytes: &[u8]) -> Option<(Self, &[u8])> {
-        let optional = HAS_DEADLINE | HAS_TAGS | HAS_GRACE;
+        let optional = HAS_DEADLINE | HAS_DEPENDENCIES | HAS_GRACE | IS_TIMED;
         let flags = bytes.try_get_u8().ok().filter(|flags| flags & !optional == HAS_ORIGIN)?;
         let origin = Origin {
             build: bytes.try_get_u64().ok()?,
             declaration: bytes.try_get_u32().ok()?,
             revision: bytes.try_get_u32().ok()?,
         };
-        let mut envelope = Self { origin, ..Self::default() };
+        let mut envelope = Self { origin, timed: flags & IS_TIMED != 0, ..Self::default() };
         if flags & HAS_DEADLINE != 0 {
             envelope.not_after = Some(bytes.try_get_u64().ok()?);
         }
         if flags & HAS_GRACE != 0 {
             envelope.grace = bytes.try_get_u64().ok().filter(|grace| *grace > 0)?;
         }
-        if flags & HAS_TAGS != 0 {
-            let count = bytes.try_get_u16().ok()?;
-            let tags =
-                (0..count).map(|_| Some((Id::take(&mut bytes)?, Token(bytes.try_get_u64().ok()?))));
-            envelope.tags = Some(tags.collect::<Option<_>>()?);
+        if flags & HAS_DEPENDENCIES != 0 {
+            envelope.dependencies = Dependency::take_all(&mut bytes)?;
             let count = bytes.try_get_u16().ok()?;
             envelope.kinds = (0..count).map(|_| bytes.try_get_u32().ok()).collect::<Option<_>>()?;
+            envelope.has_lists().then_some(())?;
         }
         Some((envelope, bytes))
+    }
+
+    fn has_lists(&self) -> bool {
+        !(self.dependencies.is_empty() && self.kinds.is_empty())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::protocol::{Etag, Id, Target, Token};
 
     #[test]
     fn envelopes_keep_their_format() {
+        let [whole, one, two] = [7, 8, 9].map(|byte| Id::take(&mut &[byte; 32][..]).unwrap());
+        let targets = [
+            Target::Key { region: whole, key: one },
+            Target::Key { region: whole, key: two },
+            Target::Tag { kind: whole, tag: one },
+        ];
+        let etag = Etag::new(Token(6), Token(4));
         let full = Envelope {
             origin: Origin { build: 4, declaration: 5, revision: 6 },
             not_after: Some(1),
+            timed: true,
             grace: 3,
-            tags: Some(vec![(Id::take(&mut &[7; 32][..]).unwrap(), Token(2))]),
+            dependencies: targets.map(|target| Dependency { target, etag }).into(),
             kinds: [9].into_iter().collect(),
         };
         let stored = [
-            b"\x0f\0\0\0\0\0\0\0\x04\0\0\0\x05\0\0\0\x06",
-            &b"\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\x03\0\x01"[..],
-            &[7; 32],
+            b"\x1f\0\0\0\0\0\0\0\x04\0\0\0\x05\0\0\0\x06",
+            &b"\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\x03\0\x03k"[..],
+            &[[7; 32], [8; 32]].concat(),
+            b"\0\0\0\0\0\0\0\x02=",
+            &[9; 32],
+            b"\0\0\0\0\0\0\0\x02t",
+            &[[7; 32], [8; 32]].concat(),
             b"\0\0\0\0\0\0\0\x02\0\x01\0\0\0\x09",
         ];
         let empty = [&[8][..], &[0; 16]].concat();

@@ -74,6 +74,10 @@ impl Id {
         text.push_str(str::from_utf8(&encoded).unwrap_or_default());
     }
 
+    pub fn to_text(self) -> String {
+        URL_SAFE_NO_PAD.encode(self.0)
+    }
+
     pub(super) fn put(self, bytes: &mut Vec<u8>) {
         bytes.put_slice(&self.0);
     }

@@ -1,5 +1,6 @@
 //! States, transitions and wire formats. Nothing here does I/O or reads a clock.
 
+mod dependency;
 mod envelope;
 mod faults;
 mod id;
@@ -15,6 +16,7 @@ mod target;
 mod time;
 mod validity;
 
+pub(crate) use dependency::{Dependency, Etag};
 pub(crate) use envelope::{Envelope, Origin, TagKinds};
 pub(crate) use faults::honoured;
 #[cfg(feature = "contract")]
@@ -24,7 +26,7 @@ pub(crate) use intents::{Declaration, Intent, IntentChanges, IntentSet};
 pub(crate) use marks::{Mark, Marks, Since};
 pub(crate) use message::{Message, Unreadable};
 pub(crate) use op::{Answer, Change, Op};
-pub(crate) use partitions::Partitions;
+pub(crate) use partitions::{PartitionSet, Partitions};
 pub(crate) use record::{Record, State};
 pub(crate) use suspension::{RESUMPTION_PAUSE, resumed_ago};
 pub(crate) use table::{Step, step};

@@ -23,7 +23,8 @@ pub(crate) enum Op {
     /// Stores what a load found, if its lease still stands.
     Fill { lease: Token, found: bool, answer: Answer, settle: u64 },
     /// Returns the record's marks, before a write's body. A key without a record gets a placeholder, so that
-    /// the write notices if the store loses the key.
+    /// the write notices if the store loses the key. With a `keep_for` of zero it only looks, as the check of
+    /// a dependency does.
     Begin { fresh: Token, keep_for: u64 },
     /// Reports a change in the database. `id` becomes its mark.
     Write { id: Token, change: Change, fence_for: u64, settle: u64 },

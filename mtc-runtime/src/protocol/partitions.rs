@@ -9,6 +9,26 @@ pub(crate) struct Partitions {
     last: u8,
 }
 
+/// Some partitions, by their numbers.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct PartitionSet([u64; 4]);
+
+impl PartitionSet {
+    pub fn contains(self, partition: usize) -> bool {
+        self.0[partition / 64] >> (partition % 64) & 1 == 1
+    }
+}
+
+impl FromIterator<usize> for PartitionSet {
+    fn from_iter<I: IntoIterator<Item = usize>>(partitions: I) -> Self {
+        let mut set = Self::default();
+        for partition in partitions {
+            set.0[partition / 64] |= 1 << (partition % 64);
+        }
+        set
+    }
+}
+
 impl Partitions {
     pub const ONE: Self = Self { last: 0 };
 
@@ -56,6 +76,11 @@ impl Partitions {
     /// What stands for all of the target's region, or kind of tag, in the target's partition.
     pub fn around(self, target: Target) -> Target {
         self.share(target, self.of(target.id()))
+    }
+
+    /// The id of a key or a tag, and that of the part of its region or kind which it is in.
+    pub fn ids(self, member: Target) -> [Id; 2] {
+        [member.id(), self.part(member.region(), member.id())]
     }
 
     fn share(self, target: Target, partition: usize) -> Target {

@@ -67,6 +67,14 @@ impl Record {
         }
     }
 
+    /// What any write of its key, tag or region replaces.
+    pub fn token(&self) -> Token {
+        match self.state {
+            State::Generation => self.generation,
+            _ => self.marks.map_or(Token::NONE, |marks| marks.write.token),
+        }
+    }
+
     /// Until when the store has to keep the record.
     pub fn kept_until(&self) -> u64 {
         self.expires_at.max(self.lease_stands_until())

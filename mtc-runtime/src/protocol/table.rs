@@ -50,7 +50,7 @@ pub(crate) fn step(stored: Option<Bytes>, op: &Op, now: u64) -> Step {
         }
         Op::Renew { lease, lease_for } => Step::granted(leased(held, lease, lease_for, now)),
         Op::Fill { found, ref answer, settle, .. } => fill(held, found, answer, settle, now),
-        Op::Begin { .. } if is_marked => Step::unchanged(held),
+        Op::Begin { keep_for, .. } if is_marked || keep_for == 0 => Step::unchanged(held),
         Op::Begin { keep_for, .. } => {
             Step::granted(Record { expires_at: held.expires_at.max(now + keep_for), ..held })
         }

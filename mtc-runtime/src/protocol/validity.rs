@@ -5,7 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::Moment;
+use super::{Moment, PartitionSet};
 
 /// What a node knew before it asked L2 or the database for an answer.
 #[derive(Clone, Copy)]
@@ -16,9 +16,10 @@ pub(crate) struct Stamp<'a> {
     pub epoch: u32,
     /// The answer reflects every write that had reached L2 by then.
     pub began: Moment,
-    /// The stripes of its tags, and how many writes of tags the node had heard of. A stripe ends in the byte
-    /// that picks its tags' partition.
-    pub tags: Option<(&'a [u16], u64)>,
+    /// Those of its dependencies.
+    pub other_partitions: Option<&'a PartitionSet>,
+    /// Whether the node has heard of a write of one of its dependencies.
+    pub is_outdated: bool,
 }
 
 /// How far a node's heartbeats show that it has heard of every write.
@@ -36,33 +37,38 @@ impl Trust {
         moment < self.until
     }
 
-    /// An answer depends only on the servers of its key and of its tags.
+    /// An answer depends only on the servers of its key and of its dependencies.
     #[inline]
     pub fn until_for(&self, stamp: Stamp) -> Moment {
-        self.by_partition.as_deref().map_or(self.until, |all| least(all, stamp))
+        self.by_partition.as_deref().map_or(self.until, |all| {
+            least(all, stamp.other_partitions).min(all[usize::from(stamp.partition)])
+        })
+    }
+
+    pub fn until_for_all(&self, partitions: &PartitionSet) -> Moment {
+        self.by_partition.as_deref().map_or(self.until, |all| least(all, Some(partitions)))
     }
 }
 
 #[cold]
-fn least(by_partition: &[Moment], stamp: Stamp) -> Moment {
-    let of = |byte: u8| by_partition[usize::from(byte) % by_partition.len()];
-    let stripes = stamp.tags.iter().flat_map(|(stripes, _)| *stripes);
-    stripes.map(|stripe| of(stripe.to_be_bytes()[1])).fold(of(stamp.partition), Moment::min)
+fn least(by_partition: &[Moment], partitions: Option<&PartitionSet>) -> Moment {
+    let Some(partitions) = partitions else { return Moment::NEVER };
+    let needed = by_partition.iter().enumerate().filter(|(at, _)| partitions.contains(*at));
+    needed.map(|(_, until)| *until).fold(Moment::NEVER, Moment::min)
 }
 
 impl Stamp<'_> {
-    /// `None` if a write that the node has heard of voids the answer. Otherwise the moment from which a
-    /// write that it has not heard of might.
+    /// Whether no write that the node has heard of voids the answer.
     #[inline]
-    pub fn valid_until(
-        self,
-        trust: &Trust,
-        epoch: u32,
-        tags_written_since: impl FnOnce(&[u16], u64) -> bool,
-    ) -> Option<Moment> {
-        let is_void = self.epoch != epoch
-            || self.tags.is_some_and(|(stripes, since)| tags_written_since(stripes, since));
-        (!is_void).then(|| trust.until_for(self).max(self.began + trust.max_staleness))
+    pub fn is_current(self, epoch: u32) -> bool {
+        self.epoch == epoch && !self.is_outdated
+    }
+
+    /// `None` unless it is current. Otherwise the moment from which a write that the node has not heard of
+    /// might void it.
+    #[inline]
+    pub fn valid_until(self, trust: &Trust, epoch: u32) -> Option<Moment> {
+        self.is_current(epoch).then(|| trust.until_for(self).max(self.began + trust.max_staleness))
     }
 }
 
@@ -74,18 +80,20 @@ mod tests {
     fn an_answer_lasts_while_the_node_is_trusted_or_the_answer_is_young() {
         let max_staleness = Duration::from_nanos(10);
         let trust = |until| Trust { until: Moment(until), by_partition: None, max_staleness };
-        let stamp = Stamp { partition: 0, epoch: 1, began: Moment(100), tags: Some((&[7], 3)) };
-        assert_eq!(stamp.valid_until(&trust(50), 1, |_, _| false), Some(Moment(110)));
-        assert_eq!(stamp.valid_until(&trust(500), 1, |_, _| false), Some(Moment(500)));
-        assert_eq!(stamp.valid_until(&trust(500), 2, |_, _| false), None);
-        assert_eq!(
-            stamp.valid_until(&trust(500), 1, |tags, since| (tags, since) == (&[7], 3)),
-            None
-        );
+        let [first, second] = [0, 1].map(|partition| PartitionSet::from_iter([partition]));
+        let (began, other_partitions) = (Moment(100), Some(&second));
+        let stamp = Stamp { partition: 0, epoch: 1, began, other_partitions, is_outdated: false };
+        assert_eq!(stamp.valid_until(&trust(50), 1), Some(Moment(110)));
+        assert_eq!(stamp.valid_until(&trust(500), 1), Some(Moment(500)));
+        assert_eq!(stamp.valid_until(&trust(500), 2), None);
+        assert_eq!(Stamp { is_outdated: true, ..stamp }.valid_until(&trust(500), 1), None);
 
         let uneven =
             Trust { by_partition: Some(Arc::new(vec![Moment(500), Moment(50)])), ..trust(50) };
         assert_eq!(uneven.until_for(stamp), Moment(50));
-        assert_eq!(uneven.until_for(Stamp { tags: Some((&[0x0102], 3)), ..stamp }), Moment(500));
+        assert_eq!(
+            uneven.until_for(Stamp { other_partitions: Some(&first), ..stamp }),
+            Moment(500)
+        );
     }
 }

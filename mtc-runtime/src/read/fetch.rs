@@ -4,16 +4,18 @@ use smallvec::SmallVec;
 use std::{any::Any, sync::Arc};
 
 use super::{
-    LeaderLiveness, Options, Policy, Reader,
+    LeaderLiveness, Options, Policy, Reader, Route, Waiter,
     flights::{Flight, Lead, Outcome},
+    nesting::{self, Nesting},
     session::L2Session,
     store::Unstored,
+    validate::Outdated,
 };
 use crate::{
     codec::{AnyCodec, Measure, Sealed, Shape, Unstorable},
     key::Encoded,
-    local::{Entry, Identity, RegionState, SharedRow},
-    protocol::{Id, Moment, Origin, Token},
+    local::{Entry, Identity, Provenance, RegionState, SharedRow},
+    protocol::{Etag, Id, Moment, Origin, Target, Token},
     runtime::Timer,
     telemetry::{Tier, Trace},
 };
@@ -63,12 +65,13 @@ pub(crate) struct Fetch {
     pub(super) wanted: SmallVec<[Wanted; 1]>,
     /// One is out of its place while its hook runs.
     pub(super) policies: Vec<Option<Box<dyn Policy>>>,
-    /// The ids of the tags that are known before the body.
-    pub(super) tags: Vec<Id>,
+    /// The tags that are known before the body.
+    pub(super) tags: Vec<Target>,
     /// Whether its tags can be cached, once it has its options.
     pub(super) cacheable: Option<bool>,
     /// Whether the call also has a key that is never cached, and so has to run its body.
     pub(super) has_uncached_key: bool,
+    pub(super) nesting: Nesting,
     pub(super) l2: L2Session,
     pub(super) lead: Option<Lead>,
     pub(super) setbacks: u32,
@@ -87,8 +90,8 @@ pub(super) struct Wanted {
     /// The key, as a row without a value.
     pub key: SharedRow,
     pub id: Id,
-    /// The tag that it shares with equal keys that have other ids, and that tag's kind.
-    pub equals: Option<Box<[Id; 2]>>,
+    /// The tag that it shares with equal keys that have other ids.
+    pub equals: Option<Box<Target>>,
     pub key_size: usize,
     pub slot: u64,
     /// Set if this call leads the key.
@@ -96,6 +99,8 @@ pub(super) struct Wanted {
     pub stage: Stage,
     /// The serial of an answer in L2 that this call cannot use.
     pub unusable: Token,
+    /// The serial of an answer that its dependencies have made void. They need no second check.
+    pub outdated: Option<Box<(Token, Outdated)>>,
     /// The floor that L2 had at the lookup, and when it lapses. It holds for this load however late that is stored.
     pub floor: Option<(i64, Moment)>,
     /// Whether L2 has failed to answer for it.
@@ -109,6 +114,8 @@ pub(super) struct Wanted {
     /// An answer from a build that is not trusted yet, to compare with what the body finds.
     pub unverified: Option<Box<(Origin, Option<Shape>)>>,
     pub unstored: Option<Box<Unstored>>,
+    /// That of its answer or fallback, if the call is nested and that is an entry's.
+    pub provenance: Option<Box<Provenance>>,
 }
 
 pub(super) enum Stage {
@@ -119,13 +126,9 @@ pub(super) enum Stage {
     Load(Option<Token>),
     /// The cache has answered, and the body runs all the same: for a check, or to say "no row".
     Check,
+    /// The body runs without the cache's being asked. The key is here for the enclosing body to depend on.
+    Bypass,
     Answered(SharedRow),
-}
-
-impl Wanted {
-    pub fn equals_ids(&self) -> impl Iterator<Item = Id> {
-        self.equals.iter().flat_map(|ids| **ids)
-    }
 }
 
 impl Fetch {
@@ -133,6 +136,7 @@ impl Fetch {
         reader: &Arc<Reader>,
         region: &Arc<RegionState>,
         rows: &'static dyn RowType,
+        route: Route,
     ) -> Box<Self> {
         let began = reader.runtime.now();
         Box::new(Self {
@@ -142,13 +146,14 @@ impl Fetch {
             options: Options::new(),
             can_say_none: true,
             blocking: false,
-            verifies: false,
+            verifies: route == Route::Verify,
             trace: Trace::default(),
             wanted: SmallVec::new(),
             policies: Vec::new(),
             tags: Vec::new(),
             cacheable: None,
             has_uncached_key: false,
+            nesting: Nesting::new(route),
             l2: L2Session::new(began),
             lead: None,
             setbacks: 0,
@@ -166,10 +171,13 @@ impl Fetch {
         let identity = self.reader.local.identify(&self.region, encoded);
         self.has_uncached_key |= identity.is_err();
         let Identity { id, equals, size: key_size } = identity.ok()?;
-        let equals = equals.map(|equals| Box::new(self.reader.local.equals_ids(equals)));
+        let equals = equals.map(|equals| Box::new(self.reader.local.equal_keys().target(equals)));
         let (flight, unusable, unreached, fallback, expired, skipped, unverified, unstored) =
             Default::default();
-        let stage = Stage::Open;
+        let stage = if nesting::must_bypass(self, id) { Stage::Bypass } else { Stage::Open };
+        if matches!(stage, Stage::Bypass) && !self.nesting.bypasses {
+            self.region.counters.bypassed.bump();
+        }
         self.wanted.push(Wanted {
             key,
             id,
@@ -179,6 +187,7 @@ impl Fetch {
             flight,
             stage,
             unusable,
+            outdated: None,
             floor: None,
             unreached,
             fallback,
@@ -186,8 +195,24 @@ impl Fetch {
             skipped,
             unverified,
             unstored,
+            provenance: None,
         });
         Some(self.wanted.len() - 1)
+    }
+
+    /// Whether it has keys, and none of them for the cache to answer or to store.
+    pub fn bypasses(&self) -> bool {
+        !self.wanted.is_empty()
+            && self.wanted.iter().all(|wanted| matches!(wanted.stage, Stage::Bypass))
+    }
+
+    /// No entry may be built from the call's answer.
+    pub fn keep_out_of_entries(&mut self) {
+        self.nesting.is_uncacheable = true;
+    }
+
+    pub fn waiter(&mut self) -> &Arc<Waiter> {
+        self.nesting.waiter()
     }
 
     pub fn set_policies(&mut self, policies: Vec<Box<dyn Policy>>) {
@@ -196,13 +221,14 @@ impl Fetch {
 
     /// Tells whether the call's tags can be cached.
     pub(super) fn take_options(&mut self, options: &Options) -> bool {
-        if !self.wanted.is_empty() || self.region.settings.trace_hits {
+        if (!self.wanted.is_empty() || self.region.settings.trace_hits) && !self.bypasses() {
             self.trace.begin(self.region.name);
         }
         self.options = options.clone();
         self.options.start_ttl(self.began);
         let labels = std::mem::take(&mut self.options.tags);
-        let tags = self.reader.local.tag_ids(&self.region, [], &labels);
+        let tags = self.reader.local.tags(&self.region, [], &labels);
+        self.nesting.is_uncacheable |= tags.is_none();
         *self.cacheable.insert(tags.map(|tags| self.tags = tags).is_some())
     }
 
@@ -233,17 +259,32 @@ impl Fetch {
     }
 
     /// The tags that a key's entry is known to get, before the body.
-    pub(super) fn early_tags(&self, place: usize) -> impl Iterator<Item = Id> {
-        self.tags.iter().copied().chain(self.wanted[place].equals_ids())
+    pub(super) fn early_tags(&self, place: usize) -> impl Iterator<Item = Target> {
+        self.tags.iter().chain(self.wanted[place].equals.as_deref()).copied()
     }
 
     /// [`early_tags`](Self::early_tags) of several keys, each once.
-    pub(super) fn early_tags_of(&self, places: &[usize]) -> Vec<Id> {
-        let equals = places.iter().flat_map(|place| self.wanted[*place].equals_ids());
-        let mut tags: Vec<_> = self.tags.iter().copied().chain(equals).collect();
+    pub(super) fn early_tags_of(&self, places: &[usize]) -> Vec<Target> {
+        let equals = places.iter().filter_map(|place| self.wanted[*place].equals.as_deref());
+        let mut tags: Vec<_> = self.tags.iter().chain(equals).copied().collect();
         tags.sort_unstable();
         tags.dedup();
         tags
+    }
+
+    /// The ids of the generations that these tags stand for, each once.
+    pub(super) fn ids_of(&self, tags: impl IntoIterator<Item = Target>) -> Vec<Id> {
+        let partitions = self.reader.local.partitions();
+        let mut ids: Vec<_> = tags.into_iter().flat_map(|tag| partitions.ids(tag)).collect();
+        ids.sort_unstable();
+        ids.dedup();
+        ids
+    }
+
+    /// The state of a key or a tag, as L2 has told it to this call.
+    pub(super) fn etag(&self, member: Target) -> Option<Etag> {
+        let [own, whole] = self.reader.local.partitions().ids(member);
+        Some(Etag::new(self.l2.token(own)?, self.l2.token(whole)?))
     }
 
     pub(super) fn places(&self, wanted: impl Fn(&Stage) -> bool) -> Places {
@@ -256,12 +297,24 @@ impl Fetch {
 
     /// Whether the body runs for the key without its answer being stored.
     pub fn is_checking(&self, place: usize) -> bool {
-        matches!(self.wanted[place].stage, Stage::Check)
+        matches!(self.wanted[place].stage, Stage::Check | Stage::Bypass)
     }
 
     /// Whether the call still waits for others' loads.
     pub fn is_patient(&self) -> bool {
-        self.setbacks < MOST_SETBACKS && self.now() < self.patient_until()
+        self.setbacks < MOST_SETBACKS
+            && self.least_end() != Moment::NEVER
+            && self.now() < self.patient_until()
+    }
+
+    pub(super) fn stop_waiting(&mut self) {
+        self.setbacks = MOST_SETBACKS;
+    }
+
+    /// A cached answer that ends earlier is of no use to the call.
+    pub(super) fn least_end(&self) -> Moment {
+        let life = self.nesting.least_life;
+        if life.is_zero() { Moment::default() } else { self.began + life }
     }
 
     pub(super) fn patient_until(&self) -> Moment {
@@ -269,7 +322,8 @@ impl Fetch {
     }
 
     pub(super) fn accepts(&self, entry: &Entry) -> bool {
-        self.options.accepts(entry.traits(), entry.version, || &entry.tag_kinds)
+        entry.ends >= self.least_end()
+            && self.options.accepts(entry.traits(), entry.version, || &entry.tag_kinds)
     }
 
     pub(super) fn liveness(&self) -> Option<Arc<LeaderLiveness>> {
@@ -279,7 +333,9 @@ impl Fetch {
     /// Gives up its flights, so that it can join or lead anew.
     pub(super) fn stop_leading(&mut self) {
         self.lead = None;
-        for place in self.places(|stage| !matches!(stage, Stage::Answered(_) | Stage::Check)) {
+        for place in
+            self.places(|stage| !matches!(stage, Stage::Answered(_) | Stage::Check | Stage::Bypass))
+        {
             self.wanted[place].stage = Stage::Open;
         }
     }
@@ -311,8 +367,16 @@ impl Fetch {
         self.reader.flights.end(self.wanted[place].flight.as_slice(), &Outcome::Abandoned);
     }
 
+    /// Notes where a key's answer or fallback is from.
+    pub(super) fn note_use(&mut self, place: usize, provenance: impl FnOnce() -> Provenance) {
+        if self.nesting.is_nested() {
+            self.wanted[place].provenance = Some(Box::new(provenance()));
+        }
+    }
+
     /// Answers a key that this call leads, and with it the key's waiters.
     pub(super) fn share(&mut self, place: usize, entry: Entry) {
+        self.note_use(place, || entry.provenance());
         let wanted = &mut self.wanted[place];
         wanted.stage = Stage::Answered(Arc::clone(&entry.row));
         if let Some(flight) = &wanted.flight {
@@ -323,10 +387,17 @@ impl Fetch {
     /// [`share`](Self::share), and into L1 if no write has come since the flight began.
     pub(super) fn keep(&mut self, place: usize, entry: Entry) {
         let (region, slot) = (&self.region, self.wanted[place].slot);
-        let fits =
-            region.l1.entries().is_some() && self.reader.local.is_current(region, entry.stamp());
+        let fits = region.l1.entries().is_some() && region.is_current(entry.stamp());
         region.count_fill(fits && region.l1.fill(slot, &entry, self.now()));
         self.share(place, entry);
+    }
+
+    /// Notes in the span that a change of `dependency` has caused a miss.
+    pub(super) fn trace_cause(&self, dependency: Target) {
+        if !self.trace.span.is_disabled() {
+            let region = self.reader.local.region(dependency.region());
+            self.trace.missed_for(region.map(|region| region.name), &dependency.id().to_text());
+        }
     }
 
     pub(super) fn count_shared(&mut self) {
@@ -372,6 +443,12 @@ impl Fetch {
     /// What L2 last said the generation of the key's part of the region was.
     #[cfg(feature = "bloom")]
     pub fn generation(&self, place: usize) -> Option<Token> {
-        self.l2.generation(self.part(place))
+        self.l2.token(self.part(place))
+    }
+}
+
+impl Drop for Fetch {
+    fn drop(&mut self) {
+        nesting::report(self);
     }
 }

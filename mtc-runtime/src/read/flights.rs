@@ -10,10 +10,10 @@ use std::{
 };
 use tokio::{sync::SetOnce, task::JoinHandle};
 
-use super::LeaderLiveness;
+use super::{LeaderLiveness, Waiter};
 use crate::{
     local::{Claim, Entry, LocalCache, RegionState},
-    protocol::{Id, Moment, Token},
+    protocol::{Id, Moment, Target, Token},
     shared::SharedCache,
 };
 
@@ -41,6 +41,7 @@ pub(super) struct Flight {
     id: Id,
     pub claim: Claim,
     pub liveness: Arc<LeaderLiveness>,
+    pub leader: Arc<Waiter>,
     pub outcome: SetOnce<Outcome>,
     pub lease: Mutex<Option<Lease>>,
     /// The expired value that its leader last found in L2, for its waiters to fall back on.
@@ -92,25 +93,26 @@ impl Flights {
     /// A `patient` call joins flights that are neither spoiled, by a write of their key or of one of
     /// its `tags`, nor too old to trust or to wait for. Any other call leads flights that nobody joins.
     ///
-    /// A call leads all of its keys or none. So no leader waits for a flight, and no waits form a ring.
+    /// A call leads all of its keys or none. So only the reads in a leader's body can wait in a cycle.
     pub(super) fn join_or_lead(
         self: &Arc<Self>,
         region: &RegionState,
         ids: &[Id],
-        tags: Option<&[u16]>,
+        tags: &[Target],
+        caller: &Arc<Waiter>,
         patient: bool,
         now: Moment,
     ) -> Part {
-        let (trust, tag_writes) = (self.local.trust(), self.local.tag_writes());
-        let claims: SmallVec<[_; 2]> =
-            ids.iter().map(|id| region.l1.claim(*id, now, tag_writes)).collect();
+        let trust = self.local.trust();
+        let claims: SmallVec<[_; 2]> = ids.iter().map(|id| region.l1.claim(*id, now)).collect();
         let joinable = |flight: &&Arc<Flight>| {
             let Flight { claim, outcome, .. } = &***flight;
             patient
                 && !outcome.initialized()
                 && claim.ticket.stands()
                 && now < claim.began + region.settings.load_wait
-                && Some(now) < self.local.valid_until(region, claim.stamp(tags), &trust)
+                && Some(now) < region.valid_until(claim.stamp(None), &trust)
+                && !self.local.written_since(tags, claim.since)
         };
         let mut table = self.table.lock();
         let joined = ids.iter().enumerate().filter_map(|(place, id)| {
@@ -123,7 +125,8 @@ impl Flights {
         let liveness = Arc::<LeaderLiveness>::default();
         let flights = ids.iter().zip(claims).map(|(&id, claim)| {
             let (outcome, lease, expired) = Default::default();
-            Arc::new(Flight { id, claim, liveness: Arc::clone(&liveness), outcome, lease, expired })
+            let (liveness, leader) = (Arc::clone(&liveness), Arc::clone(caller));
+            Arc::new(Flight { id, claim, liveness, leader, outcome, lease, expired })
         });
         let group =
             Arc::new(FlightGroup { region: region.id, flights: flights.collect(), liveness });
@@ -215,7 +218,7 @@ mod tests {
         let (local, region) = crate::local::tests::cache();
         let (flights, key) =
             (Arc::new(Flights::new(&local, None)), Id::key("test", "number", b"1"));
-        let call = || flights.join_or_lead(&region, &[key], None, true, Moment(0));
+        let call = || flights.join_or_lead(&region, &[key], &[], &Arc::default(), true, Moment(0));
         let (first, Part::Join(joined)) = (call(), call()) else { panic!("the second call leads") };
         local.forget(region.target(key));
         assert!(matches!(call(), Part::Lead(_)));

@@ -2,28 +2,30 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::Fetch;
+use super::{
+    Fetch,
+    validate::{self, Outdated},
+};
 use crate::{
     codec::Shape,
-    local::{Claim, Entry, Size, Standing, stripes},
-    protocol::{Envelope, Moment, Origin, State, millis},
+    local::{Claim, Entry, Size, Standing},
+    protocol::{Envelope, Etag, Moment, Origin, State, millis},
     store::Reply,
 };
 
 pub(super) struct FromL2 {
-    /// As L1 would hold it.
+    /// As L1 would hold it. One that has expired ends when it was asked for.
     pub entry: Entry,
-    /// When it expires in L2, or for one that has, when it was asked for.
-    pub ends: Moment,
     pub expired: bool,
     /// The grace that its record has, in milliseconds.
     pub stored_grace: u64,
+    pub has_deadline: bool,
 }
 
 pub(super) enum Unusable {
-    /// It is no answer, or not one from since the last write of its region and of each of its tags, or
-    /// this build cannot read it.
+    /// It is no answer, or not one from since the last write of its region, or this build cannot read it.
     Void,
+    Outdated(Outdated),
     /// Its build is not trusted yet. It may be compared with a load.
     Unverified(Origin, Option<Shape>),
 }
@@ -34,7 +36,18 @@ pub(super) fn open(
     reply: &Reply,
     asked: Moment,
 ) -> Result<FromL2, Unusable> {
-    let (found, origin, shape) = read(fetch, place, reply, asked).ok_or(Unusable::Void)?;
+    let record = &reply.record;
+    let is_current = fetch.l2.token(fetch.part(place)) == Some(record.generation);
+    let opened = (record.state.answers() && is_current).then(|| Envelope::open(&record.body));
+    let (envelope, sealed) = opened.flatten().ok_or(Unusable::Void)?;
+    match fetch.wanted[place].outdated.as_deref() {
+        Some(&(serial, outdated)) if serial == record.serial => Err(outdated),
+        _ => validate::check(fetch, &envelope.dependencies),
+    }
+    .map_err(Unusable::Outdated)?;
+    let origin = envelope.origin;
+    let (found, shape) =
+        read(fetch, place, reply, asked, envelope, sealed).ok_or(Unusable::Void)?;
     match fetch.region.origins.standing(origin, shape) {
         Standing::Trusted => Ok(found),
         Standing::Unverified => Err(Unusable::Unverified(origin, shape)),
@@ -53,21 +66,17 @@ fn read(
     place: usize,
     reply: &Reply,
     asked: Moment,
-) -> Option<(FromL2, Origin, Option<Shape>)> {
+    envelope: Envelope,
+    sealed: &[u8],
+) -> Option<(FromL2, Option<Shape>)> {
     let (record, wanted, region) = (&reply.record, &fetch.wanted[place], &fetch.region);
-    let is_current = |id, generation| fetch.l2.generation(id) == Some(generation);
-    (record.state.answers() && is_current(fetch.part(place), record.generation)).then_some(())?;
-    (!fetch.l2.may_span_a_resumption(asked)).then_some(())?;
-    let (Envelope { origin, not_after, grace: stored_grace, tags, kinds }, sealed) =
-        Envelope::open(&record.body)?;
-    let mut listed = tags.iter().flatten();
+    let Envelope { origin, not_after, timed, grace: stored_grace, dependencies, kinds } = envelope;
     // Its build may have had another `Eq` for the key.
-    let has_equals = wanted
-        .equals
-        .as_ref()
-        .is_none_or(|ids| listed.clone().any(|(tag, _)| tag.short() == ids[1].short()));
-    (has_equals && listed.all(|&(tag, generation)| is_current(tag, generation))).then_some(())?;
-    region.origins.may_share(origin).then_some(())?;
+    let has_equals = wanted.equals.as_ref().is_none_or(|equals| {
+        dependencies.iter().any(|dependency| dependency.target.region() == equals.region())
+    });
+    (has_equals && region.origins.may_share(origin)).then_some(())?;
+    (!fetch.l2.may_span_a_resumption(asked)).then_some(())?;
 
     let mut left = record.answers_until.saturating_sub(reply.now);
     if let Some(not_after) = not_after {
@@ -93,18 +102,24 @@ fn read(
     let claim = wanted
         .flight
         .as_ref()
-        .map_or_else(|| region.l1.claim(wanted.id, asked, 0), |flight| flight.claim.clone());
+        .map_or_else(|| region.l1.claim(wanted.id, asked), |flight| flight.claim.clone());
+    if dependencies.iter().any(|dependency| dependency.is_on_a_key()) {
+        region.note_composed();
+    }
+    let dependencies = fetch.reader.local.depend(dependencies, Vec::new(), claim.since);
     let entry = Entry {
         claim: Claim { began: claim.began.min(fetch.l2.as_of()), ..claim },
         expires: ends.min(fetch.now() + region.settings.l1_ttl),
+        ends,
+        etag: Etag::new(record.token(), record.generation).with_body_len(record.body.len()),
         grace: Duration::from_millis(grace),
         state: record.state,
         version: record.version,
         row,
-        size: Size::new(wanted.key_size, size, tags.as_ref().map_or(0, Vec::len)),
-        tags: tags.map(|tags| stripes(tags.into_iter().map(|(tag, _)| tag))),
+        size: Size::new(wanted.key_size, size, dependencies.as_deref()),
+        dependencies,
         tag_kinds: kinds,
-        timed: not_after.is_some(),
+        timed,
     };
-    Some((FromL2 { entry, ends, expired, stored_grace }, origin, shape))
+    Some((FromL2 { entry, expired, stored_grace, has_deadline: not_after.is_some() }, shape))
 }

@@ -7,9 +7,14 @@ use super::{
     Fetch,
     found::{self, FromL2},
     l1::usable_until,
-    lookup::{ask_for_listed_tags, peek},
+    lookup::peek,
+    validate,
 };
-use crate::{protocol::State, shared::SharedCache};
+use crate::{
+    local::{Dependencies, LocalCache},
+    protocol::{Dependency, State, Target},
+    shared::SharedCache,
+};
 
 /// What each tier holds for one key. From [`Region::inspect`](crate::Region::inspect). It has neither the key nor its value.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -21,6 +26,59 @@ pub struct Inspection {
     pub l2: TierEntry,
     /// The name under which Redis has the entry. `None` without an L2.
     pub redis_key: Option<String>,
+    /// The hash that stands for the key in Redis, in traces and in other entries' dependencies.
+    pub id: String,
+    /// The entry's tags, and the keys and tags of every read that built it. They are those of the entry in
+    /// Redis if that has any, and otherwise those of the entry on this node.
+    pub dependencies: Vec<EntryDependency>,
+}
+
+/// Something whose write invalidates an entry.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct EntryDependency {
+    /// What it is.
+    pub kind: DependencyKind,
+    /// The name of its region or kind of tag. `None` if this node has no such declaration.
+    pub name: Option<&'static str>,
+    /// Its hash. For a key, that is the [`id`](Inspection::id) of the key's own inspection.
+    pub id: String,
+    /// Whether it is known to have changed, which has made the entry void.
+    pub has_changed: bool,
+}
+
+/// The kind of an [`EntryDependency`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum DependencyKind {
+    /// One key of a region.
+    Key,
+    /// One tag.
+    Tag,
+    /// Every key of a region or every tag of a kind, because the entry was built from too many of them.
+    All,
+}
+
+impl EntryDependency {
+    fn new(local: &LocalCache, target: Target, has_changed: bool) -> Self {
+        let kind = match target {
+            _ if target == target.whole() => DependencyKind::All,
+            Target::Tag { .. } => DependencyKind::Tag,
+            _ => DependencyKind::Key,
+        };
+        let name = local.region(target.region()).map(|region| region.name);
+        Self { kind, name, id: target.id().to_text(), has_changed }
+    }
+
+    fn all_of(local: &LocalCache, all: &Dependencies) -> Vec<Self> {
+        let cause = all.cause();
+        let own = all.list().iter().map(|it| Self::new(local, it.target, Some(it.target) == cause));
+        let foreign = all.foreign().iter();
+        let foreign =
+            foreign.filter_map(|(cache, all)| Some(Self::all_of(&*cache.local.upgrade()?, all)));
+        own.chain(foreign.flatten()).collect()
+    }
 }
 
 /// What one tier holds for one key.
@@ -87,32 +145,45 @@ impl Inspection {
 pub(crate) async fn inspect(fetch: &mut Fetch) -> Inspection {
     let absent = TierEntry::bare(EntryState::Absent);
     let l1 = in_l1(fetch).unwrap_or(absent);
-    let Some(shared) = fetch.reader.shared.clone() else {
-        return Inspection { l1, l2: absent, redis_key: None };
+    let mut found = Inspection {
+        l1,
+        l2: absent,
+        redis_key: None,
+        id: fetch.id(0).to_text(),
+        dependencies: dependencies_in_l1(fetch).unwrap_or_default(),
     };
-    let l2 = in_l2(fetch, &shared).await.unwrap_or(TierEntry::bare(EntryState::Unknown));
-    Inspection { l1, l2, redis_key: Some(shared.commands().entry_key(fetch.id(0))) }
+    if let Some(shared) = fetch.reader.shared.clone() {
+        let l2 = in_l2(fetch, &shared, &mut found.dependencies).await;
+        found.l2 = l2.unwrap_or(TierEntry::bare(EntryState::Unknown));
+        found.redis_key = Some(shared.commands().entry_key(fetch.id(0)));
+    }
+    found
+}
+
+fn dependencies_in_l1(fetch: &Fetch) -> Option<Vec<EntryDependency>> {
+    let wanted = &fetch.wanted[0];
+    let all = fetch
+        .region
+        .l1
+        .entries()?
+        .lend(wanted.slot, &*wanted.key, |meta, _| meta.dependencies().cloned())?;
+    Some(EntryDependency::all_of(&fetch.reader.local, &all))
 }
 
 fn in_l1(fetch: &Fetch) -> Option<TierEntry> {
     let (wanted, trust, now) = (&fetch.wanted[0], fetch.reader.local.trust(), fetch.now());
     fetch.region.l1.entries()?.lend(wanted.slot, &*wanted.key, |meta, _| {
         let ends = meta.expires().min(meta.idle_at());
-        let (state, until) =
-            match usable_until(&fetch.reader, &fetch.region, meta, &fetch.options, &trust) {
-                Some(trusted) if now < ends.min(trusted) => (
-                    EntryState::of(meta.traits().state),
-                    Some(if now < trust.until_for(meta.stamp()) {
-                        ends
-                    } else {
-                        ends.min(trusted)
-                    }),
-                ),
-                Some(trusted) if Some(now) < meta.stale_until(trusted) => {
-                    (EntryState::Stale, meta.stale_until(trusted))
-                }
-                _ => (EntryState::Void, None),
-            };
+        let (state, until) = match usable_until(&fetch.region, meta, &fetch.options, &trust) {
+            Some(trusted) if now < ends.min(trusted) => (
+                EntryState::of(meta.traits().state),
+                Some(if now < trust.until_for(meta.stamp()) { ends } else { ends.min(trusted) }),
+            ),
+            Some(trusted) if Some(now) < meta.stale_until(trusted) => {
+                (EntryState::Stale, meta.stale_until(trusted))
+            }
+            _ => (EntryState::Void, None),
+        };
         Some(TierEntry {
             state,
             version: meta.version(),
@@ -121,16 +192,26 @@ fn in_l1(fetch: &Fetch) -> Option<TierEntry> {
     })
 }
 
-async fn in_l2(fetch: &mut Fetch, shared: &Arc<SharedCache>) -> Option<TierEntry> {
+async fn in_l2(
+    fetch: &mut Fetch,
+    shared: &Arc<SharedCache>,
+    dependencies: &mut Vec<EntryDependency>,
+) -> Option<TierEntry> {
     let asked = fetch.now();
     let replies = peek(fetch, shared, &[0]).await;
-    fetch.l2.generation(fetch.part(0))?;
-    ask_for_listed_tags(fetch, shared, &replies).await.is_empty().then_some(())?;
+    fetch.l2.token(fetch.part(0))?;
+    validate::ask_for_listed(fetch, shared, &replies).await.is_empty().then_some(())?;
     let reply = replies.first()?.as_ref()?;
-    let record = &reply.record;
+    let (record, listed) = (&reply.record, validate::listed(reply));
+    if !listed.is_empty() {
+        let describe = |it: Dependency| {
+            EntryDependency::new(&fetch.reader.local, it.target, !validate::is_current(fetch, it))
+        };
+        *dependencies = listed.into_iter().map(describe).collect();
+    }
     let (state, remaining) = match found::open(fetch, 0, reply, asked) {
         Ok(FromL2 { expired: true, entry, .. }) => (EntryState::Stale, Some(entry.grace)),
-        Ok(FromL2 { ends, .. }) => (EntryState::of(record.state), Some(ends.since(asked))),
+        Ok(FromL2 { entry, .. }) => (EntryState::of(record.state), Some(entry.ends.since(asked))),
         Err(_) if record.state.answers() => (EntryState::Void, None),
         Err(_) => {
             let left = record.expires_at.checked_sub(reply.now).map(Duration::from_millis);

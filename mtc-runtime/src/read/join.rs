@@ -11,7 +11,7 @@ use super::{
     load, policy,
 };
 use crate::{
-    local::{Entry, stripes},
+    local::{Entry, WriteNumber},
     protocol::Stamp,
 };
 
@@ -24,16 +24,11 @@ pub(super) async fn join_or_lead(fetch: &mut Fetch) {
             return;
         }
         let ids: SmallVec<[_; 2]> = open.iter().map(|place| fetch.id(*place)).collect();
-        let tags = Some(fetch.early_tags_of(&open)).filter(|tags| !tags.is_empty()).map(stripes);
+        let tags = fetch.early_tags_of(&open);
         // A shared answer would go unchecked.
         let joins = fetch.is_patient() && !fetch.verifies;
-        match fetch.reader.flights.join_or_lead(
-            &fetch.region,
-            &ids,
-            tags.as_deref(),
-            joins,
-            fetch.now(),
-        ) {
+        let (now, caller) = (fetch.now(), fetch.nesting.waiter());
+        match fetch.reader.flights.join_or_lead(&fetch.region, &ids, &tags, caller, joins, now) {
             Part::Join(joined) => {
                 wait_for(
                     fetch,
@@ -55,8 +50,14 @@ pub(super) async fn join_or_lead(fetch: &mut Fetch) {
 async fn wait_for(fetch: &mut Fetch, mut joined: Vec<(usize, Arc<Flight>)>) {
     joined.retain(|(place, _)| !fetch.take_fallback(*place));
     let (reader, region) = (Arc::clone(&fetch.reader), Arc::clone(&fetch.region));
-    let (now, tag_writes) = (fetch.now(), reader.local.tag_writes());
+    let (now, writes) = (fetch.now(), WriteNumber::latest());
     let flights = joined.iter().map(|(_, flight)| flight);
+    // A call that is in no body holds nobody up, as it leads no flight yet.
+    let leaders = flights.clone().map(|flight| &flight.leader);
+    let waits = fetch.nesting.is_nested().then(|| fetch.waiter().wait_for(leaders));
+    if matches!(waits, Some(None)) {
+        return fetch.stop_waiting();
+    }
     if fetch.blocking {
         let stuck = flights.clone().filter(|flight| flight.liveness.parked_on_this_thread());
         reader.flights.end(&stuck.cloned().collect::<Vec<_>>(), &Outcome::Abandoned);
@@ -67,18 +68,16 @@ async fn wait_for(fetch: &mut Fetch, mut joined: Vec<(usize, Arc<Flight>)>) {
     // The call has only stopped to see whether it can do without.
     let interrupted = timed_out && until < fetch.patient_until() && until <= fetch.now();
     let mut failed = timed_out && !interrupted;
-    // The flight's own tags, TTL and age were not known when this call joined it. Only the writes from
+    // The flight's dependencies, TTL and age were not known when this call joined it. Only the writes from
     // before then count.
     let was_fresh = |entry: &Entry| {
-        let Stamp { partition, began, tags, .. } = entry.stamp();
+        let (trust, stamp) = (reader.local.trust(), entry.stamp());
         let stamp = Stamp {
-            partition,
-            epoch: region.l1.epoch(partition),
-            began,
-            tags: tags.filter(|(_, since)| *since != tag_writes),
+            epoch: region.l1.epoch(stamp.partition),
+            is_outdated: entry.dependencies.as_ref().is_some_and(|it| !it.stood_at(writes)),
+            ..stamp
         };
-        now <= entry.expires
-            && Some(now) < reader.local.valid_until(&region, stamp, &reader.local.trust())
+        now <= entry.expires && Some(now) < region.valid_until(stamp, &trust)
     };
     for (place, flight) in &joined {
         let expired = flight.expired.lock().clone();
@@ -86,6 +85,7 @@ async fn wait_for(fetch: &mut Fetch, mut joined: Vec<(usize, Arc<Flight>)>) {
         match flight.outcome.get() {
             Some(Outcome::Answered(entry)) if was_fresh(entry) && fetch.accepts(entry) => {
                 fetch.count_shared();
+                fetch.note_use(*place, || entry.provenance());
                 fetch.wanted[*place].stage = Stage::Answered(Arc::clone(&entry.row));
             }
             Some(Outcome::Abandoned) => {}

@@ -1,9 +1,13 @@
 //! What L1 has for a read: the hit path, and the closer looks that a fetch takes.
 
-use super::{Fetch, Hit, Mode, Next, Options, Reader, Source, fetch::Stage, mode, policy};
+use super::{
+    Fetch, Hit, MODE, Mode, Next, Options, Reader, Source, Treatment,
+    fetch::{Stage, Wanted},
+    policy,
+};
 use crate::{
     key::AsKey,
-    local::{CopyRow, EntryMeta, RegionState, Row},
+    local::{CopyRow, EntryMeta, EntryStore, RegionState, Row},
     protocol::{Moment, Trust},
     telemetry::{Tier, Trace},
 };
@@ -15,6 +19,10 @@ pub(crate) enum Route {
     Ordinary,
     /// Every answer is to be checked against the body.
     Verify,
+    /// It is part of a body that has to learn what it uses, so even a hit or a bypass takes a fetch.
+    Nested {
+        bypasses: bool,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,16 +35,22 @@ pub(crate) enum Found {
 
 #[inline]
 pub(crate) fn route(region: &RegionState, cached: bool) -> Route {
-    if cached && mode().is_none() { Route::Ordinary } else { detour(region, cached) }
+    if cached && MODE.try_with(|_| ()).is_err() { Route::Ordinary } else { detour(region, cached) }
 }
 
 #[cold]
 fn detour(region: &RegionState, cached: bool) -> Route {
-    if cached && mode() == Some(Mode::Verify) {
-        return Route::Verify;
+    let Mode { treatment, body } = Mode::current();
+    let bypasses = !cached || treatment == Treatment::Bypass;
+    if bypasses {
+        region.counters.bypassed.bump();
     }
-    region.counters.bypassed.bump();
-    Route::Bypass
+    match treatment {
+        _ if body.is_some() => Route::Nested { bypasses },
+        _ if bypasses => Route::Bypass,
+        Treatment::Verify => Route::Verify,
+        _ => Route::Ordinary,
+    }
 }
 
 /// On a hit, lends `take` the key's value, or the news that it has none. A key that is not read `alone` is
@@ -53,7 +67,7 @@ pub(crate) fn from_l1<K: 'static, V: 'static, Via>(
     let Some(entries) = region.l1.entries() else { return Found::Miss };
     let (slot, trust) = (region.l1.slot(key), reader.local.trust());
     let look = |meta: &EntryMeta, row: &Row<K, V>| {
-        let until = usable_until(reader, region, meta, options, &trust)?;
+        let until = usable_until(region, meta, options, &trust)?;
         if !(key.is_key(&row.key) && reader.runtime.is_before(meta.hits_until().min(until))) {
             return None;
         }
@@ -65,27 +79,32 @@ pub(crate) fn from_l1<K: 'static, V: 'static, Via>(
         Some(found)
     };
     let found = entries.peek(slot, look).unwrap_or(Found::Miss);
-    entries.note_read(slot, found != Found::Miss);
-    if found == Found::Miss {
-        region.counters.l1_misses.bump();
-    } else {
-        region.l1_hits.bump();
-    }
+    count_read(region, entries, slot, found != Found::Miss);
     found
+}
+
+#[inline(always)]
+#[expect(clippy::inline_always, reason = "the call is a measurable part of a hit")]
+fn count_read(region: &RegionState, entries: &EntryStore, slot: u64, is_hit: bool) {
+    entries.note_read(slot, is_hit);
+    if is_hit {
+        region.l1_hits.bump();
+    } else {
+        region.counters.l1_misses.bump();
+    }
 }
 
 /// Until when the node vouches for the entry. `None` if it is void, or will not do for the read.
 #[inline(always)]
 #[expect(clippy::inline_always, reason = "the call is a measurable part of a hit")]
 pub(super) fn usable_until(
-    reader: &Reader,
     region: &RegionState,
     meta: &EntryMeta,
     options: &Options,
     trust: &Trust,
 ) -> Option<Moment> {
     options.accepts(meta.traits(), meta.version(), || meta.tag_kinds()).then_some(())?;
-    reader.local.valid_until(region, meta.stamp(), trust)
+    region.valid_until(meta.stamp(), trust)
 }
 
 #[inline(never)]
@@ -114,7 +133,8 @@ impl Fetch {
     ) -> Option<T> {
         let (wanted, trust) = (&self.wanted[place], self.reader.local.trust());
         self.region.l1.entries()?.lend(wanted.slot, &*wanted.key, |meta, copy| {
-            let until = usable_until(&self.reader, &self.region, meta, &self.options, &trust)?;
+            let until = usable_until(&self.region, meta, &self.options, &trust)?;
+            (meta.ends >= self.least_end()).then_some(())?;
             visit(meta, copy, meta.expires().min(until))
         })
     }
@@ -133,20 +153,32 @@ impl Fetch {
     }
 }
 
-/// An entry that the hit path has passed over may be one that a policy has a use for.
+/// A nested read takes its hits here. For any other, an entry that the hit path has passed over may be one
+/// that a policy has a use for.
 pub(super) fn offer_hits(fetch: &mut Fetch) {
+    let is_nested = fetch.nesting.is_nested();
+    if fetch.policies.is_empty() && !is_nested {
+        return;
+    }
     let mut policies = std::mem::take(&mut fetch.policies);
-    for place in (0..fetch.wanted.len()).filter(|_| !policies.is_empty()).collect::<super::Places>()
-    {
+    for place in fetch.places(|stage| matches!(stage, Stage::Open)) {
         let found = fetch.alive_in_l1(place, |meta, copy, now| {
+            if is_nested && fetch.region.settings.track_hot_keys {
+                meta.count_hit();
+            }
             let hit = Hit {
                 version: meta.version(),
                 stamp: meta.stamp(),
+                dependencies: meta.dependencies(),
                 source: Source::L1 { meta, now },
             };
-            (copy(), policy::on_hit(&mut policies, fetch, place, &hit))
+            (copy(), meta.provenance(), policy::on_hit(&mut policies, fetch, place, &hit))
         });
-        let Some((row, next)) = found else { continue };
+        if let Some(entries) = fetch.region.l1.entries().filter(|_| is_nested) {
+            count_read(&fetch.region, entries, fetch.wanted[place].slot, found.is_some());
+        }
+        let Some((row, provenance, next)) = found else { continue };
+        fetch.note_use(place, || provenance);
         fetch.trace.answered_by(Tier::L1);
         let wanted = &mut fetch.wanted[place];
         match next {
@@ -165,10 +197,26 @@ pub(super) fn offer_hits(fetch: &mut Fetch) {
 pub(super) fn recheck(fetch: &mut Fetch) {
     for place in fetch.places(|stage| matches!(stage, Stage::Open | Stage::Load(_))) {
         if fetch.fallback(place).is_none()
-            && let Some(row) = fetch.alive_in_l1(place, |_, copy, _| copy())
+            && let Some((row, provenance)) =
+                fetch.alive_in_l1(place, |meta, copy, _| (copy(), meta.provenance()))
         {
+            fetch.note_use(place, || provenance);
             fetch.count_shared();
             fetch.answer_alone(place, row);
         }
+    }
+}
+
+/// Has the span say which dependency has voided an entry in L1.
+pub(super) fn trace_causes(fetch: &Fetch) {
+    let Some(entries) = fetch.region.l1.entries().filter(|_| !fetch.trace.span.is_disabled())
+    else {
+        return;
+    };
+    let cause = |wanted: &Wanted| {
+        entries.lend(wanted.slot, &*wanted.key, |meta, _| meta.dependencies()?.cause())
+    };
+    if let Some(cause) = fetch.wanted.iter().find_map(cause) {
+        fetch.trace_cause(cause);
     }
 }

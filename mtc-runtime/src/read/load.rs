@@ -9,7 +9,9 @@ use std::{
     time::Duration,
 };
 
-use super::{Fetch, LeaderLiveness, LoadOutcome, body, fetch::Stage, l1, lookup, policy};
+use super::{
+    Fetch, LeaderLiveness, LoadOutcome, MODE, Mode, fetch::Stage, l1, lookup, nesting, policy,
+};
 use crate::{
     local::SharedRow,
     protocol::{Moment, nanos},
@@ -28,7 +30,13 @@ pub(crate) fn load<F: Future>(
     if let Some(fetch) = &mut fetch {
         set_timer(fetch);
     }
-    Loading { fetch, body: body(loader) }
+    let mode = fetch.as_deref_mut().map_or_else(Mode::bypassing, nesting::begin_body);
+    Loading { fetch, body: MODE.scope(mode, loader) }
+}
+
+/// [`load`], for a method that is not async.
+pub(crate) fn blocking<R>(fetch: Option<&mut Fetch>, loader: impl FnOnce() -> R) -> R {
+    MODE.sync_scope(fetch.map_or_else(Mode::bypassing, nesting::begin_body), loader)
 }
 
 pin_project! {
@@ -59,6 +67,10 @@ impl<F: Future> Future for Loading<'_, F> {
 /// After a failure, the keys are answered if they all have something to fall back on.
 pub(crate) fn ended(fetch: &mut Fetch, failed: bool) {
     (fetch.load_ended, fetch.load_guard, fetch.timer) = (fetch.now(), None, None);
+    nesting::end_body(&mut fetch.nesting);
+    if fetch.bypasses() {
+        return;
+    }
     let took = fetch.load_ended.since(fetch.load_began);
     fetch.region.load_nanos.add(nanos(took));
     fetch.region.histograms.load(took);
@@ -74,6 +86,7 @@ pub(crate) fn ended(fetch: &mut Fetch, failed: bool) {
 /// Readies the call for a task of its own, and gives the time that it has there.
 pub(crate) fn detach(fetch: &mut Fetch) -> Duration {
     fetch.detached = true;
+    nesting::report(fetch);
     fetch.lead.iter().for_each(|lead| lead.group.liveness.park());
     deadline(fetch).since(fetch.now())
 }
@@ -82,7 +95,7 @@ pub(crate) fn detach(fetch: &mut Fetch) -> Duration {
 pub(crate) fn is_needed(fetch: &mut Fetch) -> bool {
     for wanted in fetch.wanted.iter_mut().filter(|_| !fetch.can_say_none) {
         if matches!(&wanted.stage, Stage::Answered(row) if !row.has_value()) {
-            (wanted.stage, wanted.fallback) = (Stage::Check, None);
+            (wanted.stage, wanted.fallback, wanted.provenance) = (Stage::Check, None, None);
         }
     }
     !fetch.unanswered().is_empty()

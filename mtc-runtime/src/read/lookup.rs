@@ -1,13 +1,16 @@
 //! A leader's dealings with L2 before the body: hits, leases, and waits for their holders.
 
 use smallvec::SmallVec;
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use super::{Fetch, Places, fetch::Stage, flights, found, load, policy, round::Round};
+use super::{
+    Fetch, Places, cycles::Notes, fetch::Stage, flights, found, load, policy, round::Round,
+    validate,
+};
 use crate::{
-    protocol::{Envelope, Id, Op, Token, millis},
+    protocol::{Id, Op, Token, millis},
     shared::{Lane, Replies, SharedCache},
-    store::{Command, PlainLookup, Reply},
+    store::{Command, PlainLookup},
     telemetry::Tier,
 };
 
@@ -46,7 +49,7 @@ pub(super) async fn ask_l2(fetch: &mut Fetch) -> Outcome {
                 Stage::Load(None) if wanted.unreached => {
                     fetch.region.counters.l2_read_failures.bump();
                 }
-                Stage::Load(None) | Stage::Answered(_) => {}
+                Stage::Load(None) | Stage::Bypass | Stage::Answered(_) => {}
                 _ => fetch.region.counters.l2_misses.bump(),
             }
         }
@@ -66,6 +69,8 @@ pub(super) async fn ask_l2(fetch: &mut Fetch) -> Outcome {
 async fn ask_until_settled(fetch: &mut Fetch, shared: &Arc<SharedCache>) -> Outcome {
     let own_rank = rank(fetch.reader.runtime.random().token()).max(1);
     let (mut pause, mut yielding, mut last_round) = (FIRST_PAUSE, false, false);
+    let mut notes = Notes::default();
+    fetch.waiter().set_leases((Arc::clone(shared), own_rank));
     loop {
         bypass_pending(fetch);
         let asking = fetch.places(|stage| match stage {
@@ -87,7 +92,14 @@ async fn ask_until_settled(fetch: &mut Fetch, shared: &Arc<SharedCache>) -> Outc
             Stage::Blocked(lease) => Some(rank(lease)),
             _ => None,
         });
-        let Some(first_blocker) = blockers.min().filter(|_| fetch.is_patient()) else {
+        let blockers: BTreeSet<_> = blockers.collect();
+        if !blockers.is_empty()
+            && fetch.is_patient()
+            && Box::pin(notes.find_cycle(fetch, shared, &blockers, pause >= YIELDING_PAUSE)).await
+        {
+            fetch.stop_waiting();
+        }
+        let Some(&first_blocker) = blockers.first().filter(|_| fetch.is_patient()) else {
             if yielding {
                 fetch.l2.spent = spent;
                 return Outcome::Yielded;
@@ -131,7 +143,8 @@ fn bypass_pending(fetch: &mut Fetch) {
     }
     for place in fetch.places(|stage| matches!(stage, Stage::Open | Stage::Blocked(_))) {
         let own = [fetch.id(place), fetch.part(place)];
-        if fetch.early_tags(place).chain(own).any(|id| fetch.reader.writes.is_pending(id)) {
+        let tags = fetch.ids_of(fetch.early_tags(place));
+        if tags.into_iter().chain(own).any(|id| fetch.reader.writes.is_pending(id)) {
             fetch.wanted[place].stage = Stage::Load(None);
         }
     }
@@ -159,10 +172,11 @@ pub(super) async fn ask_again(fetch: &mut Fetch) {
     let Some(shared) = fetch.reader.shared.clone().filter(|_| !places.is_empty()) else { return };
     let asked = fetch.now();
     let replies = peek(fetch, &shared, &places).await;
-    ask_for_listed_tags(fetch, &shared, &replies).await;
+    validate::ask_for_listed(fetch, &shared, &replies).await;
     for (place, reply) in places.into_iter().zip(replies) {
         if let Some(entry) = reply.and_then(|reply| found::usable(fetch, place, &reply, asked)) {
             fetch.trace.answered_by(Tier::L2);
+            fetch.note_use(place, || entry.provenance());
             fetch.answer_alone(place, entry.row);
         }
     }
@@ -212,7 +226,7 @@ impl Request {
             generations.push(fetch.reader.local.partitions().nth_part(region.id, partition));
             commands.push(make.generation(region, partition));
         }
-        for tag in fetch.early_tags_of(places) {
+        for tag in fetch.ids_of(fetch.early_tags_of(places)) {
             generations.push(tag);
             commands.push(make.tag(tag, tag_life(fetch, Duration::ZERO)));
         }
@@ -238,37 +252,4 @@ impl Request {
 pub(super) fn tag_life(fetch: &Fetch, least: Duration) -> Duration {
     let (settings, own) = (&fetch.region.settings, fetch.options.ttl_left(fetch.began));
     own.unwrap_or_default().max(settings.ttl).max(least) + settings.stale_if_error
-}
-
-pub(super) fn listed_tags(reply: &Reply) -> impl Iterator<Item = Id> + use<> {
-    let tags = Envelope::open(&reply.record.body).and_then(|(envelope, _)| envelope.tags);
-    tags.into_iter().flatten().map(|(tag, _)| tag)
-}
-
-/// Those of `tags` whose generation the call has yet to ask for. One whose write is pending here
-/// is left out, so that no entry with it counts as valid.
-pub(super) fn unknown_tags(fetch: &Fetch, tags: impl Iterator<Item = Id>) -> Vec<Id> {
-    let mut tags: Vec<_> = tags.filter(|tag| fetch.l2.generation(*tag).is_none()).collect();
-    tags.sort_unstable();
-    tags.dedup();
-    tags.retain(|tag| !fetch.reader.writes.is_pending(*tag));
-    tags
-}
-
-/// Gives those that L2 did not answer for, in order.
-pub(super) async fn ask_for_listed_tags(
-    fetch: &mut Fetch,
-    shared: &Arc<SharedCache>,
-    entries: &[Option<Reply>],
-) -> Vec<Id> {
-    let mut tags = unknown_tags(fetch, entries.iter().flatten().flat_map(listed_tags));
-    if !tags.is_empty() {
-        let life = tag_life(fetch, Duration::ZERO);
-        let commands = tags.iter().map(|tag| shared.commands().tag(*tag, life)).collect();
-        let lane = Lane::for_lookup(entries.len());
-        let replies = Box::pin(fetch.l2.send(shared, &fetch.region, lane, commands)).await;
-        tags.iter().zip(replies).for_each(|(tag, reply)| fetch.l2.note(*tag, reply.as_ref()));
-    }
-    tags.retain(|tag| fetch.l2.generation(*tag).is_none());
-    tags
 }

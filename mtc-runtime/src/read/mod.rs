@@ -6,10 +6,15 @@
 //!
 //! A read of one key is a batch of one. Refresh, audits and the like are each a [`Policy`], outside this
 //! module. It knows no key or value type: those stay behind [`RowType`].
+//!
+//! A read in another's body reports what it has used ([`nesting`]), and that becomes the other's dependencies.
 
+mod body;
+mod cycles;
 mod fetch;
 mod flights;
 mod found;
+mod inputs;
 mod inspect;
 mod join;
 mod l1;
@@ -17,30 +22,36 @@ mod liveness;
 pub(crate) mod load;
 pub(crate) mod lookup;
 mod mode;
+mod nesting;
 mod options;
 mod policy;
 mod round;
 mod session;
 mod store;
+mod validate;
+mod waiter;
 
 use std::sync::Arc;
 
+pub use body::WriteBody;
+pub(crate) use body::note_uncacheable_read;
 pub(crate) use fetch::{Fetch, Places, RowType};
 pub(crate) use flights::Flights;
 pub(crate) use inspect::inspect;
-pub use inspect::{EntryState, Inspection, TierEntry};
+pub use inspect::{DependencyKind, EntryDependency, EntryState, Inspection, TierEntry};
 pub(crate) use l1::{Found, Route, from_l1, route};
 pub(crate) use load::load;
-pub(crate) use mode::{Mode, in_mode, mode};
-pub use mode::{body, body_blocking};
+pub(crate) use mode::{MODE, Mode, Treatment};
+pub use mode::{bypass, bypass_blocking};
 pub use options::{Options, Tagging};
 pub(crate) use policy::{Hit, L2Hit, LoadOutcome, Next, Policy, Source};
 pub(crate) use store::{Loaded, loaded, store, too_deep};
+pub(crate) use waiter::Waiter;
 
-use self::liveness::LeaderLiveness;
+use self::{body::Body, liveness::LeaderLiveness};
 use crate::{
     codec::AnyCodec,
-    local::{LocalCache, RegionState},
+    local::{CacheRef, LocalCache, RegionState},
     runtime::Runtime,
     settings::Settings,
     shared::SharedCache,
@@ -51,6 +62,8 @@ use crate::{
 pub(crate) struct Reader {
     pub runtime: Arc<Runtime>,
     pub local: Arc<LocalCache>,
+    /// The two above, for entries of other caches to refer to.
+    pub cache: CacheRef,
     pub shared: Option<Arc<SharedCache>>,
     pub writes: Arc<WriteQueue>,
     pub flights: Arc<Flights>,
@@ -92,6 +105,7 @@ pub(crate) async fn look_up(fetch: &mut Fetch, options: &Options) -> bool {
 pub(crate) fn begin(fetch: &mut Fetch, options: &Options) -> bool {
     if fetch.cacheable.is_none() && fetch.take_options(options) {
         l1::offer_hits(fetch);
+        l1::trace_causes(fetch);
     }
     fetch.cacheable == Some(true)
 }

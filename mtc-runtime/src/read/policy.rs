@@ -1,10 +1,11 @@
 //! The points at which a policy takes part in a read.
 
 use futures_util::future::BoxFuture;
+use std::sync::Arc;
 
 use super::Fetch;
 use crate::{
-    local::{EntryMeta, SharedRow},
+    local::{Dependencies, EntryMeta, SharedRow},
     protocol::{Moment, Stamp},
     store::Reply,
 };
@@ -42,6 +43,7 @@ pub(crate) trait Policy: Send + Sync {
 pub(crate) struct Hit<'a> {
     pub version: Option<i64>,
     pub stamp: Stamp<'a>,
+    pub dependencies: Option<&'a Arc<Dependencies>>,
     pub source: Source<'a>,
 }
 
@@ -56,8 +58,8 @@ pub(crate) struct L2Hit<'a> {
     /// When the answer ends in L2, and for how many milliseconds its record then stays.
     pub ends: Moment,
     pub grace: u64,
-    /// Whether it has an attribute's own `ttl`.
-    pub timed: bool,
+    /// Whether an attribute's own `ttl` or a nested read has set its end.
+    pub has_deadline: bool,
     /// Whether this call could take the key's lease.
     pub may_reload: bool,
 }

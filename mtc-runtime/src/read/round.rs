@@ -7,12 +7,13 @@ use super::{
     fetch::{FAILURE, Stage},
     flights::Lease,
     found::{self, FromL2, Unusable},
-    lookup::{Request, ask_for_listed_tags, listed_tags},
+    lookup::Request,
     policy,
+    validate::{self, Outdated},
 };
 use crate::{
     local::Entry,
-    protocol::{Id, Moment, State, Token},
+    protocol::{Dependency, Id, Moment, State, Token},
     runtime::let_others_run,
     shared::{Lane, SharedCache},
     store::{PlainLookup, Reply},
@@ -38,12 +39,12 @@ pub(super) struct Round<'a> {
     asked: Moment,
     /// False for a call that is yielding.
     takes_leases: bool,
-    /// The tags that L2 did not answer for.
+    /// The ids of the dependencies that L2 did not answer for.
     out_of_reach: Vec<Id>,
 }
 
 impl<'a> Round<'a> {
-    /// Asks for the entries and the generations that they depend on, and once more if they have tags that
+    /// Asks for the entries and the generations that they depend on, and once more if they have dependencies that
     /// the call did not know of. Without a `rank`, it takes no lease.
     pub async fn run(
         fetch: &mut Fetch,
@@ -52,7 +53,7 @@ impl<'a> Round<'a> {
         rank: Option<u64>,
     ) {
         let is_first = fetch.l2.is_new();
-        fetch.l2.forget_tags(fetch.region.id);
+        fetch.l2.forget_all_but(fetch.region.id);
         for places in places.chunks(MOST_KEYS) {
             Round::ask(fetch, shared, places, rank, is_first).await;
         }
@@ -98,7 +99,11 @@ impl<'a> Round<'a> {
             .into_iter()
             .zip(heard)
             .for_each(|(id, reply)| fetch.l2.note(id, reply.as_ref()));
-        let out_of_reach = ask_for_listed_tags(fetch, shared, entries).await;
+        let listed = places
+            .iter()
+            .zip(entries)
+            .flat_map(|(place, reply)| to_check(fetch, *place, reply.as_ref()));
+        let out_of_reach = validate::ask_for(fetch, shared, lane, listed.collect()).await;
 
         let mut round = Self { fetch, asked, takes_leases: lease.is_some(), out_of_reach };
         let mut setback = 0;
@@ -131,6 +136,7 @@ impl<'a> Round<'a> {
             }
             return 0;
         };
+        let mut is_replaced = reply.record.state != State::Absent;
         let expired = match found::open(self.fetch, place, reply, self.asked) {
             Ok(FromL2 { entry, expired, .. }) if !self.fetch.accepts(&entry) => {
                 self.fetch.wanted[place].skipped = (!expired).then(|| Box::new(entry));
@@ -145,25 +151,44 @@ impl<'a> Round<'a> {
                 self.fetch.wanted[place].unverified = Some(Box::new((origin, shape)));
                 None
             }
+            Err(Unusable::Outdated(outdated)) => {
+                self.outdated(place, reply, outdated);
+                is_replaced = !outdated.is_lost;
+                None
+            }
             Err(Unusable::Void) => None,
         };
-        self.note_expired(place, reply, expired);
+        self.note_expired(place, expired, is_replaced);
         self.miss(place, reply)
     }
 
     fn has_generations(&self, place: usize, reply: &Reply) -> bool {
-        let is_known = |id| self.fetch.l2.generation(id).is_some();
+        let is_known = |id| self.fetch.l2.token(id).is_some();
+        let listed = || validate::listed(reply).into_iter().map(|dependency| dependency.target);
+        let is_in_reach = |id: &Id| self.out_of_reach.binary_search(id).is_err();
         is_known(self.fetch.part(place))
-            && self.fetch.early_tags(place).all(is_known)
-            && (self.out_of_reach.is_empty()
-                || !listed_tags(reply).any(|tag| self.out_of_reach.binary_search(&tag).is_ok()))
+            && self.fetch.ids_of(self.fetch.early_tags(place)).into_iter().all(is_known)
+            && (self.out_of_reach.is_empty() || self.fetch.ids_of(listed()).iter().all(is_in_reach))
+    }
+
+    fn outdated(&mut self, place: usize, reply: &Reply, outdated: Outdated) {
+        let (fetch, serial) = (&mut *self.fetch, reply.record.serial);
+        let known = fetch.wanted[place].outdated.replace(Box::new((serial, outdated)));
+        if known.is_some_and(|known| known.0 == serial) {
+            return;
+        }
+        fetch.trace_cause(outdated.cause);
+        // The entry's own copy in L1 would go too, and may yet be needed as a stale answer.
+        if !outdated.is_lost || fetch.region.settings.stale_if_error.is_zero() {
+            validate::drop_outdated_copies(fetch, reply);
+        }
     }
 
     /// Answers a key, and its waiters. To reload it, the call declares the entry of no use to itself.
     /// That gets it the lease, in this round or the next, and leaves the entry to other readers.
     fn hit(&mut self, place: usize, reply: &Reply, found: FromL2) {
         let (fetch, record) = (&mut *self.fetch, &reply.record);
-        let FromL2 { entry, ends, stored_grace: grace, .. } = found;
+        let FromL2 { entry, stored_grace: grace, has_deadline, .. } = found;
         let asked_before = fetch.wanted[place].unusable == record.serial;
         if asked_before && reply.granted && self.takes_leases && fetch.fallback(place).is_some() {
             fetch.wanted[place].stage = Stage::Load(Some(record.lease));
@@ -176,9 +201,9 @@ impl<'a> Round<'a> {
         let source = Source::L2(L2Hit {
             reply,
             asked: self.asked,
-            ends,
+            ends: entry.ends,
             grace,
-            timed: entry.timed,
+            has_deadline,
             may_reload,
         });
         let mut policies = std::mem::take(&mut fetch.policies);
@@ -186,7 +211,12 @@ impl<'a> Round<'a> {
             &mut policies,
             fetch,
             place,
-            &Hit { version: entry.version, stamp: entry.stamp(), source },
+            &Hit {
+                version: entry.version,
+                stamp: entry.stamp(),
+                dependencies: entry.dependencies.as_ref(),
+                source,
+            },
         );
         fetch.policies = policies;
 
@@ -204,8 +234,8 @@ impl<'a> Round<'a> {
         wanted.fallback = fallback;
     }
 
-    /// Keeps an expired value at hand. If L2 has something else, a copy in L1 has been replaced.
-    fn note_expired(&mut self, place: usize, reply: &Reply, expired: Option<Entry>) {
+    /// Keeps an expired value at hand. Without one, a copy in L1 goes if L2 shows that it `is_replaced`.
+    fn note_expired(&mut self, place: usize, expired: Option<Entry>, is_replaced: bool) {
         let (region, now) = (&self.fetch.region, self.fetch.now());
         if region.settings.grace(State::Value).is_zero() {
             return;
@@ -213,7 +243,7 @@ impl<'a> Round<'a> {
         let wanted = &mut self.fetch.wanted[place];
         match &expired {
             Some(entry) => _ = region.l1.fill(wanted.slot, entry, now),
-            None if reply.record.state == State::Absent => {}
+            None if !is_replaced => {}
             None => _ = region.l1.entries().map(|entries| entries.remove(wanted.id.short())),
         }
         wanted.expired = expired.map(Arc::new);
@@ -250,6 +280,17 @@ impl<'a> Round<'a> {
             _ => 0,
         }
     }
+}
+
+/// An entry that is known to be outdated needs no second check. Its tags are likely to be the new entry's too,
+/// and their generations are safest to use from before the body.
+fn to_check(fetch: &Fetch, place: usize, reply: Option<&Reply>) -> Vec<Dependency> {
+    let Some(reply) = reply else { return Vec::new() };
+    let mut listed = validate::listed(reply);
+    if fetch.wanted[place].outdated.as_ref().is_some_and(|it| it.0 == reply.record.serial) {
+        listed.retain(|dependency| fetch.options.has_late_tags() && !dependency.is_on_a_key());
+    }
+    listed
 }
 
 fn note_leases(fetch: &Fetch, places: &[usize], lease: impl Fn(usize) -> Option<Lease>) {

@@ -1,4 +1,4 @@
-//! One call's dealings with L2: the time that they have taken, and the generations that it has heard.
+//! One call's dealings with L2: the time that they have taken, and the generations and marks that it has heard.
 
 use foldhash::HashMap;
 use std::{
@@ -9,7 +9,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use crate::{
     local::RegionState,
-    protocol::{Id, Moment, RESUMPTION_PAUSE, Token, resumed_ago},
+    protocol::{Id, Moment, RESUMPTION_PAUSE, State, Token, resumed_ago},
     shared::{Call, Lane, Replies, SharedCache},
     store::{Command, Reply},
 };
@@ -24,16 +24,15 @@ pub(super) struct L2Session {
     pub was_sent: Option<Arc<AtomicBool>>,
     /// Its leave to load without L2, because the queue was full.
     pub overflow: Option<OwnedSemaphorePermit>,
-    /// What L2 last said the generations were, before the body: of the region's parts, and of some tags.
-    generations: HashMap<Id, Token>,
+    /// What L2 last said before the body: the generations of parts and of tags, and the write marks of keys.
+    tokens: HashMap<Id, (Token, State)>,
     /// Every server that has answered the call was still a primary at this moment.
     as_of: Moment,
 }
 
 impl L2Session {
     pub fn new(began: Moment) -> Self {
-        let (spent, has_timed_out, resumed_at, was_sent, overflow, generations) =
-            Default::default();
+        let (spent, has_timed_out, resumed_at, was_sent, overflow, tokens) = Default::default();
         Self {
             began,
             spent,
@@ -41,7 +40,7 @@ impl L2Session {
             resumed_at,
             was_sent,
             overflow,
-            generations,
+            tokens,
             as_of: Moment::NEVER,
         }
     }
@@ -82,22 +81,27 @@ impl L2Session {
     }
 
     pub fn is_new(&self) -> bool {
-        self.generations.is_empty()
+        self.tokens.is_empty()
     }
 
-    pub fn generation(&self, id: Id) -> Option<Token> {
-        self.generations.get(&id).copied()
+    pub fn token(&self, id: Id) -> Option<Token> {
+        self.tokens.get(&id).map(|(token, _)| *token)
+    }
+
+    /// Whether L2 has said that it knows nothing of the key.
+    pub fn is_absent(&self, key: Id) -> bool {
+        self.tokens.get(&key).is_some_and(|(_, state)| *state == State::Absent)
     }
 
     pub fn note(&mut self, id: Id, reply: Option<&Reply>) {
-        match reply {
-            Some(reply) => self.generations.insert(id, reply.record.generation),
-            None => self.generations.remove(&id),
+        match reply.map(|reply| &reply.record) {
+            Some(record) => self.tokens.insert(id, (record.token(), record.state)),
+            None => self.tokens.remove(&id),
         };
     }
 
     /// A key that was leased in an earlier round still needs the generation of its part of `region`.
-    pub fn forget_tags(&mut self, region: Id) {
-        self.generations.retain(|id, _| id.short() == region.short());
+    pub fn forget_all_but(&mut self, region: Id) {
+        self.tokens.retain(|id, _| id.short() == region.short());
     }
 }

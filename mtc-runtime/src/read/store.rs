@@ -10,15 +10,18 @@ use std::{
 use super::{
     Fetch, LeaderLiveness, LoadOutcome, Options, Places,
     fetch::Stage,
-    found, load,
-    lookup::{tag_life, unknown_tags},
-    policy,
+    found,
+    inputs::{Inputs, is_covered},
+    load,
+    lookup::tag_life,
+    nesting, policy,
     round::MOST_KEYS,
+    validate,
 };
 use crate::{
     codec::{Measure, Sealed, Unstorable},
-    local::{Entry, SharedRow, Size, stripes},
-    protocol::{Answer, Envelope, Id, Moment, Op, State, Token, millis},
+    local::{Entry, SharedRow, Size},
+    protocol::{Answer, Dependency, Envelope, Etag, Id, Moment, Op, State, Target, Token, millis},
     shared::{Lane, SharedCache},
     store::{Command, Reply},
     telemetry::Tier,
@@ -40,11 +43,13 @@ pub(crate) struct Loaded {
 pub(super) struct Unstored {
     pub row: SharedRow,
     version: Option<i64>,
-    until: Moment,
-    /// Whether `until` comes from the attribute, and so has to be kept to exactly.
-    timed: bool,
-    tags: Option<Vec<Id>>,
-    size: Size,
+    pub until: Moment,
+    /// Whether the attribute gives it a `ttl`.
+    pub timed: bool,
+    /// Its own, sorted.
+    pub tags: Vec<Target>,
+    pub inputs: Option<Arc<Inputs>>,
+    bytes: usize,
     fate: Fate,
 }
 
@@ -80,6 +85,7 @@ pub(crate) fn loaded(fetch: &mut Fetch, place: usize, loaded: Loaded) {
     if fetch.answer(place).is_none() {
         fetch.trace.answered_by(Tier::Load);
     }
+    let inputs = nesting::inputs_of(fetch, place, &row);
     let (region, now, found) = (&fetch.region, fetch.now(), row.has_value());
     let ttl = options.ttl_left(now).unwrap_or(region.settings.ttl);
     let ttl = if found {
@@ -87,33 +93,63 @@ pub(crate) fn loaded(fetch: &mut Fetch, place: usize, loaded: Loaded) {
     } else {
         ttl.min(region.settings.missing_ttl)
     };
-    let tags = fetch.reader.local.tag_ids(region, fetch.early_tags(place), &options.tags);
-    // It may have ended long before, and so before a waiter came.
-    let ended = found && ttl.is_zero();
-    let lacks_tags = tags.is_none() || !(found || options.stores_absence());
-    let tags = tags.filter(|tags| !tags.is_empty() || !options.tag_kinds(found).is_empty());
+    let tags = fetch.reader.local.tags(region, fetch.early_tags(place), &options.tags);
+    let until = inputs.iter().map(|it| it.ends(&fetch.reader.cache)).fold(now + ttl, Moment::min);
+    let is_unwanted = !(options.when || fetch.nesting.bypasses)
+        // It may have ended long before, and so before a waiter came.
+        || (found && ttl.is_zero())
+        || tags.is_none()
+        || !(found || options.stores_absence())
+        || inputs.as_ref().is_some_and(|inputs| inputs.is_uncacheable);
+    let tags = tags.unwrap_or_default();
     let fate = if version.is_some() && is_stored && !options.reaches(version) {
         Fate::Behind
-    } else if !is_stored || !options.when || ended || lacks_tags {
+    } else if !is_stored || is_unwanted {
         Fate::Withhold
-    } else if ttl.is_zero() {
+    } else if until <= now {
         Fate::Share
+    } else if inputs.as_ref().is_some_and(|inputs| !note_inputs(fetch, inputs, &tags)) {
+        Fate::Keep
     } else {
         seal(fetch, place, &row, measure).map_or(Fate::Keep, Fate::Send)
     };
-    if found { &region.counters.loads_value } else { &region.counters.loads_none }.bump();
+    if !matches!(fetch.wanted[place].stage, Stage::Bypass) {
+        if found { &region.counters.loads_value } else { &region.counters.loads_none }.bump();
+    }
     if is_stored {
         supersede(fetch, place, &fate, reloaded);
     }
-    let size =
-        Size::new(fetch.wanted[place].key_size, measure.bytes, tags.as_ref().map_or(0, Vec::len));
-    let (until, timed) = (now + ttl, options.ttl_left(now).is_some());
+    if fetch.answer(place).is_none() && (is_unwanted || matches!(fate, Fate::Behind)) {
+        fetch.keep_out_of_entries();
+    }
+    let (timed, bytes) = (options.ttl_left(now).is_some(), measure.bytes);
     fetch.wanted[place].unstored =
-        Some(Box::new(Unstored { row, version, until, timed, tags, size, fate }));
+        Some(Box::new(Unstored { row, version, until, timed, tags, inputs, bytes, fate }));
+}
+
+/// Counts an answer that is built from other reads, and tells whether it can go to L2.
+fn note_inputs(fetch: &Fetch, inputs: &Inputs, tags: &[Target]) -> bool {
+    let (region, can_be_shared) = (&fetch.region, inputs.can_be_shared(&fetch.reader.cache, tags));
+    if inputs.all().any(Dependency::is_on_a_key) {
+        region.note_composed();
+    }
+    if !can_be_shared && fetch.reader.shared.is_some() && fetch.rows.is_shared() {
+        region.counters.unshared_loads.bump();
+    }
+    let is_coarse = inputs.all().any(|it| it.target == it.target.whole());
+    if is_coarse && region.counters.dependency_overflows.add(1) == 0 {
+        tracing::warn!(
+            region = region.name,
+            "an entry is built from too many cached reads, so it stays out of Redis and any write \
+             of their region invalidates it; read them with one query, and give the entry a tag"
+        );
+    }
+    can_be_shared
 }
 
 /// The body found a value that is too deeply nested to clone. It stays with the caller, and the key unanswered.
 pub(crate) fn too_deep(fetch: &mut Fetch, place: usize) {
+    fetch.keep_out_of_entries();
     fetch.region.count_unstorable(Unstorable::TooDeep);
     fetch.region.counters.loads_value.bump();
     fetch.trace.answered_by(Tier::Load);
@@ -154,12 +190,18 @@ pub(crate) async fn store(fetch: &mut Fetch) {
         LeaderLiveness::watch(Some(&liveness), send_fills(fetch, shared)).await;
         fetch.region.counters.l2_stores_failed.add(sendable(fetch).count() as u64);
     }
+    for wanted in fetch.wanted.iter_mut().filter(|wanted| matches!(wanted.stage, Stage::Bypass)) {
+        if let Some(unstored) = &wanted.unstored {
+            wanted.stage = Stage::Answered(Arc::clone(&unstored.row));
+        }
+    }
     for place in fetch.places(|stage| matches!(stage, Stage::Load(_))) {
         let Some((mut entry, fate)) = own(fetch, place, Moment::NEVER) else { continue };
         match fate {
             Fate::Send(_) if shared.is_some() => {
                 // L2 had no chance to refuse a row from a lagging replica.
                 entry.expires = entry.expires.min(fetch.now() + fetch.reader.settings.settle);
+                entry.ends = entry.expires;
                 fetch.keep(place, entry);
             }
             Fate::Send(_) | Fate::Keep => fetch.keep(place, entry),
@@ -183,23 +225,50 @@ fn newer(own: Entry, other: Option<Entry>) -> Entry {
     other.filter(|other| own.version.is_some() && is_later(other)).unwrap_or(own)
 }
 
-/// The body's answer for a key, as L1 would hold it until `limit` at the latest.
+/// The body's answer for a key, as L1 would hold it until `limit` at the latest, if L2 does not have it.
 fn own(fetch: &Fetch, place: usize, limit: Moment) -> Option<(Entry, Fate)> {
-    let (wanted, settings) = (&fetch.wanted[place], &fetch.region.settings);
-    let unstored = wanted.unstored.as_deref()?;
+    let (wanted, settings, cache) =
+        (&fetch.wanted[place], &fetch.region.settings, &fetch.reader.cache);
+    let (unstored, mut claim) =
+        (wanted.unstored.as_deref()?, wanted.flight.as_ref()?.claim.clone());
+    let mut expires = limit.min(unstored.until).min(fetch.now() + settings.l1_ttl);
+    let mut foreign = Vec::new();
+    if let Some(inputs) = &unstored.inputs {
+        claim.began = claim.began.min(inputs.began(cache));
+        match inputs.register_foreign(cache, claim.since) {
+            Some(registered) => foreign = registered,
+            None => expires = Moment::default(),
+        }
+    }
+    let dependencies =
+        fetch.reader.local.depend(dependencies(fetch, unstored), foreign, claim.since);
     let entry = Entry {
-        claim: wanted.flight.as_ref()?.claim.clone(),
-        expires: limit.min(unstored.until).min(fetch.now() + settings.l1_ttl),
+        claim,
+        expires,
+        ends: expires,
+        etag: Etag::NONE,
         grace: settings.grace(unstored.state()),
         state: unstored.state(),
         version: unstored.version,
         row: Arc::clone(&unstored.row),
         timed: unstored.timed,
-        size: unstored.size,
+        size: Size::new(wanted.key_size, unstored.bytes, dependencies.as_deref()),
         tag_kinds: fetch.options.tag_kinds(unstored.row.has_value()),
-        tags: unstored.tags.as_ref().map(|tags| stripes(tags.iter().copied())),
+        dependencies,
     };
     Some((entry, unstored.fate.clone()))
+}
+
+/// Those in the call's own cache, sorted.
+fn dependencies(fetch: &Fetch, Unstored { tags, inputs, .. }: &Unstored) -> Vec<Dependency> {
+    let own = tags
+        .iter()
+        .map(|&target| Dependency { target, etag: fetch.etag(target).unwrap_or_default() });
+    let inherited = inputs.iter().flat_map(|inputs| inputs.in_cache(&fetch.reader.cache));
+    let mut all: Vec<_> = inherited.filter(|it| !is_covered(*it, tags)).chain(own).collect();
+    all.sort_unstable();
+    all.dedup();
+    all
 }
 
 fn sendable(fetch: &Fetch) -> impl Iterator<Item = (usize, &Unstored)> {
@@ -217,7 +286,11 @@ fn sendable(fetch: &Fetch) -> impl Iterator<Item = (usize, &Unstored)> {
 async fn send_fills(fetch: &mut Fetch, shared: &Arc<SharedCache>) {
     let out_of_reach = ask_for_late_tags(fetch, shared).await;
     let is_in_reach = |(_, unstored): &(usize, &Unstored)| {
-        !unstored.tags.iter().flatten().any(|tag| out_of_reach.binary_search(tag).is_ok())
+        out_of_reach.is_empty()
+            || fetch
+                .ids_of(unstored.tags.iter().copied())
+                .iter()
+                .all(|id| out_of_reach.binary_search(id).is_err())
     };
     let all: Places = sendable(fetch).filter(is_in_reach).map(|(place, _)| place).collect();
     let mut all = all.into_iter().peekable();
@@ -243,15 +316,21 @@ async fn send_part(
     commands: Vec<Command>,
 ) {
     let asked = fetch.now();
+    let lengths: Places = commands.iter().map(|command| command.op.body_len()).collect();
     let replies = fetch.l2.send(shared, &fetch.region, Lane::Stores, commands).await;
-    for (place, reply) in places.into_iter().zip(replies) {
+    for ((place, reply), length) in places.into_iter().zip(replies).zip(lengths) {
         let (Some(reply), Some(flight)) = (reply, &fetch.wanted[place].flight) else { continue };
         // Stored or refused, the lease has ended.
         flight.lease.lock().take();
-        let left = Duration::from_millis(reply.record.answers_until.saturating_sub(reply.now));
-        if let Some((entry, _)) = own(fetch, place, asked + left).filter(|_| reply.granted) {
+        let limit =
+            asked + Duration::from_millis(reply.record.answers_until.saturating_sub(reply.now));
+        if let Some((entry, _)) = reply.granted.then(|| own(fetch, place, limit)).flatten() {
             fetch.region.counters.l2_stores_accepted.bump();
-            fetch.keep(place, entry);
+            let ends =
+                fetch.wanted[place].unstored.iter().map(|it| it.until).fold(limit, Moment::min);
+            let etag =
+                Etag::new(reply.record.token(), reply.record.generation).with_body_len(length);
+            fetch.keep(place, Entry { ends, etag, ..entry });
         } else {
             let instead = found::usable(fetch, place, &reply, asked);
             rejected(fetch, place, instead);
@@ -259,13 +338,13 @@ async fn send_part(
     }
 }
 
-/// A rejected load fills no L1. It answers with what L2 has `instead` only if that is newer by its
+/// A rejected load fills no L1, and nothing that is built from it is stored. It answers with what L2 has `instead` only if that is newer by its
 /// version: L2 may by now be a replica that has gone back in time.
 fn rejected(fetch: &mut Fetch, place: usize, instead: Option<Entry>) {
     fetch.region.counters.l2_stores_rejected.bump();
     fetch.region.count_fill(false);
     if let Some((own, _)) = own(fetch, place, Moment::NEVER) {
-        fetch.share(place, newer(own, instead));
+        fetch.share(place, newer(Entry { ends: fetch.now(), ..own }, instead));
     }
 }
 
@@ -273,10 +352,8 @@ fn rejected(fetch: &mut Fetch, place: usize, instead: Option<Entry>) {
 /// is older than the call, or else no tag of its partition has been written meanwhile. Gives the
 /// tags that L2 did not answer for, in order.
 async fn ask_for_late_tags(fetch: &mut Fetch, shared: &Arc<SharedCache>) -> Vec<Id> {
-    let tags = unknown_tags(
-        fetch,
-        sendable(fetch).flat_map(|(_, unstored)| unstored.tags.iter().flatten().copied()),
-    );
+    let mut tags = fetch.ids_of(sendable(fetch).flat_map(|(_, unstored)| &unstored.tags).copied());
+    tags.retain(|tag| validate::is_unknown(fetch, *tag));
     if tags.is_empty() {
         return tags;
     }
@@ -304,8 +381,7 @@ async fn ask_for_late_tags(fetch: &mut Fetch, shared: &Arc<SharedCache>) -> Vec<
         let older = |Reply { now, record, .. }: &Reply| {
             now.saturating_sub(record.answers_until) > elapsed && Some(record.answers_until) < began
         };
-        let unchanged =
-            fetch.l2.generation(make.any_tag_id(partition)) == Some(any.record.generation);
+        let unchanged = fetch.l2.token(make.any_tag_id(partition)) == Some(any.record.generation);
         if unchanged || older(any) || older(&reply) {
             fetch.l2.note(tag, Some(&reply));
         }
@@ -321,11 +397,10 @@ fn fill(fetch: &Fetch, shared: &SharedCache, place: usize) -> Option<Command> {
     else {
         return None;
     };
-    let stamp = |id: &Id| Some((*id, fetch.l2.generation(*id)?));
-    let tags = match &unstored.tags {
-        Some(tags) => Some(tags.iter().map(stamp).collect::<Option<_>>()?),
-        None => None,
-    };
+    let dependencies = dependencies(fetch, unstored);
+    dependencies.iter().all(|dependency| dependency.etag != Etag::NONE).then_some(())?;
+    let inherits_end =
+        unstored.inputs.as_ref().is_some_and(|it| it.ends(&fetch.reader.cache) != Moment::NEVER);
     let (found, mut until) = (unstored.row.has_value(), unstored.until);
     match fetch.wanted[place].floor {
         Some((floor, _)) if unstored.version.is_some_and(|version| version < floor) => return None,
@@ -335,16 +410,17 @@ fn fill(fetch: &Fetch, shared: &SharedCache, place: usize) -> Option<Command> {
     let ttl = millis(until.since(fetch.now()));
     let envelope = Envelope {
         origin: fetch.region.origins.own,
-        not_after: unstored.timed.then(|| fetch.reader.runtime.wall() + ttl),
+        not_after: (unstored.timed || inherits_end).then(|| fetch.reader.runtime.wall() + ttl),
+        timed: unstored.timed,
         grace: millis(fetch.region.settings.grace(unstored.state())),
-        tags,
+        dependencies,
         kinds: fetch.options.tag_kinds(found),
     };
     let answer = Answer {
         version: unstored.version,
         ttl: ttl + envelope.grace,
         serial: *lease,
-        generation: fetch.l2.generation(fetch.part(place))?,
+        generation: fetch.l2.token(fetch.part(place))?,
         body: envelope.around(sealed),
     };
     let settle = millis(fetch.reader.settings.settle);

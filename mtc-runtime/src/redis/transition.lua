@@ -119,7 +119,8 @@ elseif op == EXTEND then
   changed = granted
   if granted then answers_until, expires_at = now + ttl, math.max(expires_at, now + ttl) end
 elseif op == BEGIN then
-  changed, granted = not was_marked, not was_marked
+  changed = not was_marked and span > 0
+  granted = changed
   if changed then expires_at = math.max(expires_at, now + span) end
 elseif op <= FILL_ABSENT and lease ~= own_token then
   changed, granted = false, false

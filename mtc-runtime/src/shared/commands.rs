@@ -118,6 +118,18 @@ impl Commands {
         Command { plain_lookup: Some(PlainLookup::GetOrLease), ..command }
     }
 
+    /// Looks at a key that an entry depends on. Only the script can leave the key's value out of the reply.
+    pub fn check(&self, id: Id, is_large: bool) -> Command {
+        let command = self.on_entry(id, Op::Begin { fresh: Token::NONE, keep_for: 0 });
+        Command { plain_lookup: (!is_large).then_some(PlainLookup::Get), ..command }
+    }
+
+    /// Leaves `note` for `life` where [`tag`](Self::tag) finds it, as a generation that has not settled.
+    pub fn note(&self, id: Id, note: Token, life: Duration) -> Command {
+        let life = millis(life);
+        self.command("gen", id, Op::Rotate { fresh: note, keep_for: life, settle: life })
+    }
+
     /// For the set of intents in that partition.
     pub fn intents(&self, home: usize, changes: IntentChanges) -> Command {
         self.command(

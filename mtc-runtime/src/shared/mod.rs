@@ -101,6 +101,10 @@ impl SharedCache {
         &self.commands
     }
 
+    pub fn app(&self) -> &str {
+        self.local.app()
+    }
+
     pub fn now(&self) -> Moment {
         self.runtime.now()
     }
@@ -179,7 +183,7 @@ impl SharedCache {
         let now = self.runtime.now();
         let generation =
             Generation { token, heard_at: now, settles_at: now + self.settings.settle };
-        region.begin_epoch(&[self.local.partitions().of(part)], Some(generation));
+        self.local.clear(region, part, generation);
     }
 
     fn renew_trust(&self) {

@@ -39,6 +39,8 @@ pub(crate) enum PlainLookup {
 pub enum CommandKind {
     /// Looks an entry up, and takes its lease on a miss.
     Read,
+    /// Looks at a key that an entry was built from.
+    Check,
     /// Renews or releases a lease.
     Lease,
     /// Puts an entry's expiry off.
@@ -126,7 +128,7 @@ impl Command {
     }
 
     pub(crate) fn is_lookup(&self) -> bool {
-        matches!(self.kind(), CommandKind::Read | CommandKind::Generation | CommandKind::Begin)
+        matches!(self.op, Op::Read { .. } | Op::Generation { .. } | Op::Begin { .. })
     }
 
     /// The epochs whose generations a heartbeat's server is to honour.
@@ -165,6 +167,7 @@ impl Command {
             Op::Renew { .. } => CommandKind::Lease,
             Op::Extend { .. } => CommandKind::Extend,
             Op::Fill { .. } => CommandKind::Fill,
+            Op::Begin { keep_for: 0, .. } => CommandKind::Check,
             Op::Begin { .. } => CommandKind::Begin,
             Op::Intents(ref changes) if changes.claim.is_some() => CommandKind::Takeover,
             Op::Intents(_) => CommandKind::Intent,

@@ -45,8 +45,19 @@ impl Default for Trace {
 
 impl Trace {
     pub fn begin(&mut self, region: &'static str) -> &mut Self {
-        self.span = tracing::debug_span!("mtc.read", region, tier = Empty);
+        self.span = tracing::debug_span!(
+            "mtc.read",
+            region,
+            tier = Empty,
+            dependency = Empty,
+            dependency_id = Empty
+        );
         self
+    }
+
+    /// `name` is that of the dependency's region or kind of tag, if the node knows it.
+    pub fn missed_for(&self, name: Option<&str>, id: &str) {
+        self.span.record("dependency", name).record("dependency_id", id);
     }
 
     pub fn answered_by(&mut self, tier: Tier) {

@@ -195,8 +195,13 @@ snapshot! {
         audits_inconclusive,
         /// Reads that shared another call's answer.
         coalesced,
-        /// Reads that skipped the cache: for `when` or `enabled`, in a transaction, or in another body.
+        /// Reads that skipped the cache: for `when` or `enabled`, in a transaction or a write, or in a body
+        /// that is loading the same key.
         bypassed,
+        /// Loads that were kept out of L2, because it could not follow one of the reads in their bodies.
+        unshared_loads,
+        /// Those of them that had too many dependencies.
+        dependency_overflows,
         /// Values that were too large or too deep for L2, or did not survive the codec.
         unstorable_values,
         /// Calls whose key or tag did not survive serialization.

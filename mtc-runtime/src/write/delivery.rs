@@ -6,8 +6,9 @@ use tokio::sync::oneshot;
 
 use super::{OpenIntent, Report, WriteQueue, intents::Changes, pending::Hold, report::OwnAnswer};
 use crate::{
+    local::Entry,
     outbox,
-    protocol::{Change, Op, State, Target, Token},
+    protocol::{Change, Etag, Op, State, Target, Token},
     runtime::Place,
     shared::{Call, Fence, Lane, Replies, SharedCache, WriteRecovery},
     store::Command,
@@ -149,7 +150,7 @@ impl WriteQueue {
     /// Leaves those in `reports` that have not reached L2, with all the intents.
     async fn send_writes(&self, shared: &Arc<SharedCache>, reports: &mut Vec<Report>) {
         let (now, (commands, places)) = (self.runtime.now(), self.commands(shared, reports));
-        let cleared: Vec<_> = commands[places.clone()].iter().map(new_generation).collect();
+        let stored: Vec<_> = commands[places.clone()].iter().map(Stored::by).collect();
         let (replies, timing) = shared.ask_timed(Call::refusable(now), commands).await;
         reports.first().zip(timing.took).inspect(|(first, took)| first.region.histograms.l2(*took));
         let intents: Vec<_> =
@@ -159,8 +160,8 @@ impl WriteQueue {
                 self.intents.withdrawn(intent);
             }
         }
-        for ((mut report, reply), cleared) in
-            std::mem::take(reports).into_iter().zip(&replies[places]).zip(cleared)
+        for ((mut report, reply), stored) in
+            std::mem::take(reports).into_iter().zip(&replies[places]).zip(stored)
         {
             let Some(reply) = reply else {
                 reports.push(report);
@@ -174,7 +175,7 @@ impl WriteQueue {
                 !shared.router().connected_before(id, entry.claim.began)
                     || entry.claim.began + self.settings.settle <= now
             });
-            self.conclude(shared, report, cleared, reply.granted);
+            self.conclude(shared, report, stored, reply.granted);
         }
         if let Some(first) = reports.first_mut() {
             first.intents = intents;
@@ -182,13 +183,7 @@ impl WriteQueue {
     }
 
     /// L2 has had the write. This node's L1 keeps what L2 accepted, and otherwise drops its copy.
-    fn conclude(
-        &self,
-        shared: &SharedCache,
-        report: Report,
-        cleared: Option<Token>,
-        granted: bool,
-    ) {
+    fn conclude(&self, shared: &SharedCache, report: Report, stored: Stored, granted: bool) {
         let Report { region, target, own, .. } = report;
         let counters = &region.counters;
         if granted { &counters.l2_writes_accepted } else { &counters.l2_writes_rejected }.bump();
@@ -198,11 +193,17 @@ impl WriteQueue {
                     .iter()
                     .any(|id| self.pending.covers(*id))
         });
-        match (target, own, cleared) {
-            (Target::Key { key, .. }, Some(OwnAnswer { slot, entry, .. }), _) => {
-                region.count_fill(region.l1.replace(key, slot, entry, self.runtime.now()));
+        match (target, own, stored) {
+            (
+                Target::Key { key, .. },
+                Some(OwnAnswer { slot, entry, .. }),
+                Stored::Answer(etag),
+            ) => {
+                self.local.replace(&region, key, slot, Entry { etag, ..entry }, self.runtime.now());
             }
-            (Target::Region { part, .. }, _, Some(fresh)) => shared.cleared(&region, part, fresh),
+            (Target::Region { part, .. }, _, Stored::Generation(fresh)) => {
+                shared.cleared(&region, part, fresh);
+            }
             _ => self.local.forget(target),
         }
     }
@@ -250,7 +251,7 @@ impl WriteQueue {
         );
         match own {
             Some(OwnAnswer { slot, entry, .. }) => {
-                region.count_fill(region.l1.replace(target.id(), slot, entry, now));
+                self.local.replace(&region, target.id(), slot, entry, now);
             }
             None => self.local.forget(target),
         }
@@ -287,8 +288,24 @@ impl WriteQueue {
     }
 }
 
-fn new_generation(command: &Command) -> Option<Token> {
-    if let Op::Rotate { fresh, .. } = command.op { Some(fresh) } else { None }
+/// What L2 holds after a write that it has granted.
+#[derive(Clone, Copy)]
+enum Stored {
+    Answer(Etag),
+    Generation(Token),
+    Fence,
+}
+
+impl Stored {
+    fn by(command: &Command) -> Self {
+        match &command.op {
+            Op::Write {
+                id, change: Change::Put(answer, _) | Change::Delete(answer, _), ..
+            } => Self::Answer(Etag::new(*id, answer.generation).with_body_len(answer.body.len())),
+            Op::Rotate { fresh, .. } => Self::Generation(*fresh),
+            _ => Self::Fence,
+        }
+    }
 }
 
 impl WriteRecovery for WriteQueue {

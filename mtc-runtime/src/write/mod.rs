@@ -29,7 +29,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub use begin::begin;
 pub(crate) use open::{Answered, Ended, OpenWrite, Reach};
 pub(crate) use report::OwnAnswer;
-pub(crate) use scope::{OpenScope, Scope};
+pub(crate) use scope::{CURRENT as TRANSACTION, OpenScope, Scope};
 
 use self::{
     delayed::{DelayedInvalidations, Schedule},

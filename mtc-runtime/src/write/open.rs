@@ -16,7 +16,8 @@ use crate::{
         WriteStart,
     },
     protocol::{
-        Answer, Change, Envelope, Id, Marks, Moment, Since, State, TagKinds, Target, Token, millis,
+        Answer, Change, Envelope, Etag, Id, Marks, Moment, Since, State, TagKinds, Target, Token,
+        millis,
     },
     shared::SharedCache,
     store::{Command, PlainLookup, Reply},
@@ -165,9 +166,11 @@ impl OpenWrite {
     }
 
     /// A write stores nothing in a transaction, which may yet be rolled back. Nor does one whose key has
-    /// equals: it would invalidate their tag, and with it its own answer.
+    /// equals: it would invalidate their tag, and with it its own answer. Nor one in a region that is built
+    /// from other reads, as its answer would lack their dependencies.
     pub(crate) fn prepare_to_store(&mut self) {
         if self.scope.is_some()
+            || self.region.is_composed()
             || self.queue.runtime.is_closed()
             || self.keys.iter().any(|key| key.equals.is_some())
         {
@@ -182,6 +185,11 @@ impl OpenWrite {
         let key = self.keys.first().filter(|_| self.reach == Reach::Keys);
         let seen = key.map(|key| (key.id, Since::UNKNOWN));
         self.storing = Some(Storing { epochs_ended, generations, asked: Vec::new(), seen, start });
+    }
+
+    /// Its first key that can be cached.
+    pub(crate) fn key(&self) -> Option<Id> {
+        self.keys.first().map(|key| key.id)
     }
 
     /// What its intent names.
@@ -287,28 +295,32 @@ impl OpenWrite {
         let envelope = Envelope {
             origin: self.region.origins.own,
             not_after: until.map(|_| runtime.wall() + millis(ttl)),
+            timed: until.is_some(),
             grace: millis(grace),
             ..Envelope::default()
         };
         let (serial, body) = (runtime.random().token(), envelope.around(&sealed));
         let answer = Answer { version, ttl: millis(ttl) + millis(grace), serial, generation, body };
         let (storing, mut claim) =
-            (self.storing.as_ref()?, self.region.l1.claim(key.id, self.began, 0));
+            (self.storing.as_ref()?, self.region.l1.claim(key.id, self.began));
         // After a clear or a gap since the write began, its answer is of a past epoch.
         if self.region.epochs_ended() != storing.epochs_ended {
             claim.epoch = claim.epoch.wrapping_sub(1);
         }
+        let expires = now + ttl.min(settings.l1_ttl);
         let entry = Entry {
             claim,
-            expires: now + ttl.min(settings.l1_ttl),
+            expires,
+            ends: if self.has_l2() { now + ttl } else { expires },
+            etag: Etag::NONE,
             grace,
             state,
             version,
             row,
-            tags: None,
+            dependencies: None,
             tag_kinds: TagKinds::new(),
             timed: until.is_some(),
-            size: Size::new(key.size, size, 0),
+            size: Size::new(key.size, size, None),
         };
         let change = if state == State::Value { Change::Put } else { Change::Delete };
         Some((

@@ -21,7 +21,7 @@ const MOST_HELD: usize = 10_000;
 const MOST_DECLARED: usize = 16;
 
 tokio::task_local! {
-    static CURRENT: Arc<Scope>;
+    pub(crate) static CURRENT: Arc<Scope>;
 }
 
 pub(crate) struct Scope {

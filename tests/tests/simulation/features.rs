@@ -79,6 +79,8 @@ impl Sim {
         let mismatches: Count = ("mismatches", |stats| stats.audits_mismatched);
         let stats = node.cache.stats();
         *self.world().history.counts.entry("suspensions").or_default() += stats.replay_suspensions;
+        *self.world().history.counts.entry("hits of trees").or_default() +=
+            stats.region("tree").l2_hits;
         for (name, read) in COUNTS.into_iter().chain([mismatches]) {
             *self.world().history.counts.entry(name).or_default() +=
                 stats.regions.values().map(read).sum::<u64>();

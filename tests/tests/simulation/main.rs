@@ -10,6 +10,7 @@ mod network;
 mod repository;
 mod run;
 mod servers;
+mod trees;
 
 use parking_lot::Mutex;
 use std::{
@@ -72,6 +73,7 @@ fn the_promises_hold_for_every_seed() {
     }
     assert!(counts["takeovers"] > 0 || seeds.end - seeds.start < 200, "no writer died");
     assert!(counts["suspensions"] > 0 || seeds.end - seeds.start < 200, "no replay was long");
+    assert!(counts["hits of trees"] > 0 || seeds.end - seeds.start < 200, "no tree was shared");
     assert!(hits > reads / 4, "a cache that answers so little proves nothing");
 }
 

@@ -19,8 +19,9 @@ use crate::{
     features::STALE_MS,
     l1::Fifo,
     network::{Directory, Link, Trouble},
-    repository::{IDS, Repository},
+    repository::{Failure, IDS, Repository},
     servers::{Event, Servers, Shape},
+    trees::{self, Seen, Shapes, TREES, seen},
 };
 
 const CLIENTS: usize = 6;
@@ -46,6 +47,7 @@ pub struct Sim {
     /// Whether a row that is created again starts at version 1.
     pub resets_versions: bool,
     pub features: bool,
+    pub shapes: Shapes,
     pub locks: [tokio::sync::Mutex<()>; IDS.len()],
     world: Mutex<World>,
 }
@@ -92,6 +94,9 @@ fn run(seed: u64, is_tracing: bool) -> (History, Vec<Event>) {
         let (distance, command_time) = random.choice(SPEEDS).unwrap();
         let is_only_slow = distance + command_time > 0 && random.u8(..4) == 0;
         let slow_network = if is_only_slow { 0.0 } else { slow_network };
+        // An audit would take a tree that a cycle has cut short for a wrong one.
+        let (features, shapes) =
+            (seed % 2 == 1, trees::shapes(&mut random, seed.is_multiple_of(4)));
         let (events, history, deadlines, is_calm, astray, trouble, alive) = Default::default();
         let servers = Servers::new(shape, is_tracing);
         let world = Mutex::new(World {
@@ -117,7 +122,8 @@ fn run(seed: u64, is_tracing: bool) -> (History, Vec<Event>) {
             death,
             longest_wait,
             resets_versions,
-            features: seed % 2 == 1,
+            features,
+            shapes,
             locks,
             world,
         });
@@ -217,6 +223,9 @@ impl Sim {
             for (how, id) in (0..5).flat_map(|how| IDS.map(|id| (how, id))) {
                 node.cache.scope(self.read(node, how, &[id])).await;
             }
+            for number in 0..TREES {
+                node.cache.scope(self.read_trees(node, &[number])).await;
+            }
             self.add_counts(node);
             assert!(
                 !self.is_only_slow || node.cache.stats().breaker_openings == 0,
@@ -262,7 +271,11 @@ impl Sim {
             if node.dead.is_cancelled() {
             } else if self.features && self.chance(0.03) {
                 self.unless_cancelled(&node, self.survey(self.chance(0.5))).await;
-            } else if self.chance(0.75) {
+            } else if self.chance(0.3) {
+                let numbers = [(); 2].map(|()| self.number(0..TREES));
+                let count = if self.chance(0.8) { 1 } else { 2 };
+                self.unless_cancelled(&node, self.read_trees(&node, &numbers[..count])).await;
+            } else if self.chance(0.67) {
                 let how = self.number(0..if self.features { 11 } else { 8 });
                 self.unless_cancelled(&node, self.read(&node, how, &ids)).await;
             } else {
@@ -306,24 +319,36 @@ impl Sim {
             _ if stale => Terms::Stale(STALE_MS),
             _ => Terms::Usual,
         };
-        let (ended, loaded) = (self.now(), repository.loaded.load(Relaxed));
+        self.note_read(node, &repository, (how, began, terms), rows.map(|rows| seen(ids, rows)));
+    }
+
+    async fn read_trees(self: &Arc<Self>, node: &Node, numbers: &[u64]) {
+        let (repository, began) = (Repository::new(self, None), self.now());
+        let reading = async {
+            match *numbers {
+                [number] => repository.tree(number, 0).await,
+                _ => Ok(repository.trees(numbers, 0).await?.into_values().flatten().collect()),
+            }
+        };
+        let (seen, stale) = detect_stale(reading).await;
+        let terms = if stale { Terms::Stale(STALE_MS) } else { Terms::Usual };
+        self.note_read(node, &repository, ("tree", began, terms), seen);
+    }
+
+    fn note_read(
+        &self,
+        node: &Node,
+        repository: &Repository,
+        (how, began, terms): (&'static str, At, Terms),
+        seen: Result<Seen, Failure>,
+    ) {
+        let (node, ended, loaded) = (node.number, self.now(), repository.loaded.load(Relaxed));
         assert!(
-            rows.is_ok() || loaded,
+            seen.is_ok() || loaded,
             "an error came from somewhere other than the call's own load"
         );
-        for (rows, &id) in rows.iter().flat_map(|rows| std::iter::repeat(rows).zip(ids)) {
-            let saw = rows.iter().find(|row| row.id == id).map(|row| row.commit);
-            self.world().history.reads.push(Read {
-                node: node.number,
-                how,
-                id,
-                began,
-                ended,
-                saw,
-                loaded,
-                terms,
-            });
-        }
+        let read = |(id, saw)| Read { node, how, id, began, ended, saw, loaded, terms };
+        self.world().history.reads.extend(seen.into_iter().flatten().map(read));
     }
 
     async fn write(self: &Arc<Self>, node: &Node, ids: &[i64]) {

@@ -22,6 +22,7 @@ mod layers;
 mod load_limit;
 mod local_only;
 mod min_version;
+mod nested;
 mod not_found;
 mod options;
 mod outcomes;

@@ -45,6 +45,23 @@ async fn nodes_share_entries_on_every_primary_and_hear_each_write_once() {
 }
 
 #[tokio::test]
+async fn an_entry_follows_its_parts_on_every_primary() {
+    static ALL: Region<(), Vec<User>> = Region::new("all rows");
+    let (cluster, site) = (Deployment::cluster(false, STEADY), Site::new());
+    let (a, b, ids) = (site.node(&cluster).await, site.node(&cluster).await, Vec::from_iter(IDS));
+    for (round, id) in (1..).zip(0..12) {
+        for node in [&a, &b, &a, &b] {
+            let all = node.cache.scope(ALL.get_or_load((), || find_many(node, &ids))).await;
+            assert!(all.unwrap().into_iter().eq(IDS.filter_map(|id| site.db.row(id))));
+        }
+        let builds = [&a, &b].map(|node| node.cache.stats().region(ALL.name()).loads());
+        assert_eq!((site.db.loads(), builds), (1, [round, 0]));
+        a.save(id, "changed").await.unwrap();
+        heard(&b, round).await;
+    }
+}
+
+#[tokio::test]
 async fn a_tag_voids_entries_on_other_primaries() {
     static EARLY: Region<i64, User> = Region::new("early");
     static LATE: Region<i64, User> = Region::new("late");

@@ -26,6 +26,8 @@ pub struct Batch<K: 'static, V: 'static, R> {
     policies: Option<Arc<Policies>>,
     /// Whether its hits are audited.
     sampled: bool,
+    /// Whether a key is looked up in L1 before it enters the fetch.
+    is_ordinary: bool,
     /// Set by the attribute.
     pub options: Options,
     /// One for each distinct key, in the order of asking.
@@ -63,20 +65,35 @@ where
     V: Clone + Send + Sync,
     R: ReturnsMany<K, V, RowKey>,
 {
-    let mut sampled = false;
+    let (mut sampled, mut is_ordinary) = (false, false);
     let started = context::with_engine(cache.map(|cache| &*cache.0), |engine| {
         let binding = engine.bindings.get(&region.spec);
         let route = read::route(&binding.region, options.when && binding.enabled);
-        let mut typed =
-            (route != Route::Bypass).then(|| TypedFetch::new(&engine.reader, binding, region))?;
-        typed.fetch.verifies = route == Route::Verify;
+        let typed = (route != Route::Bypass)
+            .then(|| TypedFetch::new(&engine.reader, binding, region, route))?;
+        is_ordinary = route == Route::Ordinary;
         sampled = typed.fetch.verifies || engine.reader.samples(&binding.region);
         Some((typed, Arc::clone(&binding.policies)))
     });
+    if started.is_none() {
+        read::note_uncacheable_read();
+    }
     let (fetch, policies) = started.flatten().unzip();
     let (keys, places, asked, strays) = Default::default();
     let (from_rows, into_rows) = (R::from_rows, R::into_rows);
-    Batch { fetch, policies, sampled, options, keys, places, asked, strays, from_rows, into_rows }
+    Batch {
+        fetch,
+        policies,
+        sampled,
+        is_ordinary,
+        options,
+        keys,
+        places,
+        asked,
+        strays,
+        from_rows,
+        into_rows,
+    }
 }
 
 impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync, R> Batch<K, V, R> {
@@ -92,7 +109,7 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync, R> Batch<K, V, 
             let (fetch, take) = (&mut typed.fetch, |value: Option<&V>| {
                 asked.value = value.filter(|_| !self.sampled).cloned();
             });
-            let is_hit = !fetch.verifies
+            let is_hit = self.is_ordinary
                 && from_l1::<K, V, _>(
                     &fetch.reader,
                     &fetch.region,
@@ -154,6 +171,11 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync, R> Batch<K, V, 
         load(self.fetch.as_mut().map(|typed| &mut *typed.fetch), loader)
     }
 
+    /// [`load`](Self::load), for a method that is not async.
+    pub fn load_blocking<T>(&mut self, loader: impl FnOnce() -> T) -> T {
+        load::blocking(self.fetch.as_mut().map(|typed| &mut *typed.fetch), loader)
+    }
+
     /// [`finish_listed`](Self::finish_listed), for rows that come with their keys.
     pub fn finish(
         self,
@@ -188,7 +210,9 @@ impl<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync, R> Batch<K, V, 
             }
         }
         // The database matches keys in some way of its own, so a key without a row proves nothing.
-        if let Some(TypedFetch { fetch, .. }) = self.fetch.take_if(|_| !self.strays.is_empty()) {
+        if let Some(TypedFetch { mut fetch, .. }) = self.fetch.take_if(|_| !self.strays.is_empty())
+        {
+            fetch.keep_out_of_entries();
             fetch.fail_flights();
             if fetch.region.counters.mismatched_batches.add(1) == 0 {
                 tracing::warn!(

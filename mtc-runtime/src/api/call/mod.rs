@@ -31,6 +31,11 @@ pub fn named(cache: &Cache) -> Option<&Cache> {
     Some(cache)
 }
 
+/// Calls a closure that is there only to give `?` and `return` their type.
+pub fn call_once<R>(closure: impl FnOnce() -> R) -> R {
+    closure()
+}
+
 /// An owned key, for a read whose future cannot borrow the arguments.
 pub fn key_in<K, V, Via>(_: &Region<K, V>, key: &(impl AsKey<K, Via> + ?Sized)) -> K {
     key.to_key()

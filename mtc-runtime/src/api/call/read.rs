@@ -10,7 +10,7 @@ use std::{
 use crate::{
     AsKey, Cache, Region, Returns,
     api::{
-        context,
+        context, inherit,
         region::rows::{TypedFetch, into_value, value_of},
     },
     block_on,
@@ -38,7 +38,7 @@ where
 {
     // A hit's value is written where it is returned from, and not handed back through each closure.
     let (mut answer, mut fetch) = (None, None);
-    context::with_engine(cache.map(|cache| &*cache.0), |engine| {
+    let has_cache = context::with_engine(cache.map(|cache| &*cache.0), |engine| {
         let (reader, binding) = (&engine.reader, engine.bindings.get(&region.spec));
         let take = |value: Option<&V>| answer = R::from_answer(value.cloned());
         let route = route(&binding.region, options.when && binding.enabled);
@@ -46,6 +46,7 @@ where
             Route::Bypass => return,
             Route::Ordinary => from_l1(reader, &binding.region, key, options, true, take),
             Route::Verify => Found::Sampled,
+            Route::Nested { .. } => Found::Miss,
         };
         // A method that cannot say "no row" runs its body even on a hit, and so within the limit.
         if found != Found::Hit || (answer.is_none() && binding.region.settings.max_loads.is_some())
@@ -55,12 +56,13 @@ where
         }
     });
     let shape = Shape { from_answer: R::from_answer, into_answer: R::into_answer };
-    match answer {
-        Some(answer) => Break(answer),
-        None => {
-            Continue(Read { fetch, options: std::mem::replace(options, Options::new()), shape })
-        }
+    if let Some(answer) = answer {
+        return Break(answer);
     }
+    if has_cache.is_none() {
+        read::note_uncacheable_read();
+    }
+    Continue(Read { fetch, options: std::mem::replace(options, Options::new()), shape })
 }
 
 #[inline(never)]
@@ -72,8 +74,8 @@ fn begin<K: Clone + Eq + Hash + Send + Sync, V: Clone + Send + Sync>(
     (route, found): (Route, Found),
     can_say_none: bool,
 ) -> Option<(TypedFetch<K, V>, Arc<Policies>)> {
-    let mut typed = TypedFetch::new(reader, binding, region);
-    (typed.fetch.can_say_none, typed.fetch.verifies) = (can_say_none, route == Route::Verify);
+    let mut typed = TypedFetch::new(reader, binding, region, route);
+    typed.fetch.can_say_none = can_say_none;
     typed.want(key)?;
     typed.choose_policies(
         &binding.policies,
@@ -152,7 +154,7 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync, R> Read<K, V, R> {
                     rest(read?).await;
                     Some(())
                 };
-                callers.spawn(context::keep_scope(async move {
+                callers.spawn(inherit::carry(&context::SCOPE, async move {
                     runtime.stopping().run_until_cancelled(runtime.within(time, work)).await
                 }));
                 return answer;
@@ -171,6 +173,11 @@ impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync, R> Read<K, V, R> {
     /// Runs the body. `None` if the read has been answered without it.
     pub fn load<F: Future>(&mut self, loader: F) -> impl Future<Output = Option<F::Output>> {
         load(self.fetch.as_mut().map(|(typed, _)| &mut *typed.fetch), loader)
+    }
+
+    /// [`load`](Self::load), for a method that is not async.
+    pub fn load_blocking<T>(&mut self, loader: impl FnOnce() -> T) -> T {
+        load::blocking(self.fetch.as_mut().map(|(typed, _)| &mut *typed.fetch), loader)
     }
 
     /// Gives the call's outcome, or else goes on to store the body's. `with_ret` sets the options that

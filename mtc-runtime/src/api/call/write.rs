@@ -16,7 +16,7 @@ use crate::{
     codec::{AnyCodec, Measure, Sealed},
     local::Row,
     protocol::Change,
-    read::Options,
+    read::{Options, WriteBody},
     write::{Answered, Ended, OpenWrite, OwnAnswer, Reach, begin},
 };
 
@@ -127,6 +127,12 @@ impl<K, V> Write<K, V> {
         let now = self.open.as_ref().map(|(open, _)| open.now()).unwrap_or_default();
         set(self);
         self.options.start_ttl(now);
+    }
+
+    /// A value that may be built from other cached reads is not stored, as it would lack their dependencies.
+    pub fn built_by(&mut self, body: &WriteBody) {
+        let own = self.open.as_ref().and_then(|(open, _)| open.key());
+        self.options.when(!body.has_read_others(own));
     }
 
     /// Whether the body's outcome says that it wrote a row.

@@ -11,7 +11,7 @@ use crate::{
         context,
     },
     engine::Binding,
-    read::{self, Options, Reader},
+    read::{self, Options, Reader, Route},
 };
 
 impl<K: Key, V: Clone + Send + Sync + 'static> Region<K, V> {
@@ -115,7 +115,7 @@ impl<K: Key, V: Clone + Send + Sync + 'static> Region<K, V> {
     /// `None` if there is no cache, or the key is one that is never cached.
     pub async fn inspect<Via>(&'static self, key: impl AsKey<K, Via>) -> Option<Inspection> {
         let (reader, binding) = self.on_node()?;
-        let mut typed = TypedFetch::new(&reader, &binding, self);
+        let mut typed = TypedFetch::new(&reader, &binding, self, Route::Ordinary);
         typed.want(key.to_key())?;
         Some(read::inspect(&mut typed.fetch).await)
     }

@@ -7,7 +7,7 @@ use crate::{
     codec::{AnyCodec, Measure, Sealed, Shape, Unstorable},
     engine::Binding,
     local::{Row, SharedRow},
-    read::{self, Fetch, Loaded, Options, Reader, RowType},
+    read::{self, Fetch, Loaded, Options, Reader, Route, RowType},
 };
 
 impl<K: Clone + Send + Sync + 'static, V: Send + Sync + 'static> RowType for Region<K, V> {
@@ -63,9 +63,14 @@ pub(crate) struct TypedFetch<K: 'static, V: 'static> {
 }
 
 impl<K: Clone + Eq + Send + Sync, V: Clone + Send + Sync> TypedFetch<K, V> {
-    pub fn new(reader: &Arc<Reader>, binding: &Binding, region: &'static Region<K, V>) -> Self {
+    pub fn new(
+        reader: &Arc<Reader>,
+        binding: &Binding,
+        region: &'static Region<K, V>,
+        route: Route,
+    ) -> Self {
         binding.region.l1.prepare::<K, V>();
-        Self { fetch: Fetch::new(reader, &binding.region, region), region }
+        Self { fetch: Fetch::new(reader, &binding.region, region, route), region }
     }
 
     /// Adds a key and gives its place, unless it is one that is never cached.

@@ -6,7 +6,7 @@ use std::{collections::VecDeque, pin::pin};
 use crate::{
     EntryState, Key, Region, Returns,
     policy::{self, Verdict, Verdicts},
-    read::{Mode, mode},
+    read::{Mode, Treatment},
 };
 
 /// How far [`Region::warm`] or [`Region::reconcile`] has come.
@@ -101,7 +101,7 @@ async fn audit_key<K: Key, V: Clone + Send + Sync, F: Future>(
     if !found.has_answer() {
         return (found.l2.state != EntryState::Unknown).then(Vec::new);
     }
-    region.equal.filter(|_| mode() != Some(Mode::Bypass))?;
+    region.equal.filter(|_| Mode::current().treatment != Treatment::Bypass)?;
     let Verdicts { compared, awaited } =
         policy::reconcile(async { drop(read(key.clone()).await) }).await;
     compared.then(|| awaited.into_iter().map(|verdict| (key.clone(), verdict)).collect())
