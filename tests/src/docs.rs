@@ -20,6 +20,7 @@ pages! {
     formats: "docs/formats.md",
     guarantees: "docs/guarantees.md",
     guide: "docs/guide.md",
+    nesting: "docs/nesting.md",
     operations: "docs/operations.md",
     outbox: "docs/outbox.md",
     services: "docs/services.md",
