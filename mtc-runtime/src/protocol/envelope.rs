@@ -15,6 +15,8 @@ pub(crate) struct Envelope {
     pub not_after: Option<u64>,
     /// Whether whoever stored it gave it a `ttl`.
     pub timed: bool,
+    /// Whether a write stored it, and so knew nothing of what the region's reads are built from.
+    pub is_from_a_write: bool,
     /// For the last this many milliseconds of the record's TTL the value has expired, and is kept only
     /// for `stale_if_error`.
     pub grace: u64,
@@ -39,11 +41,15 @@ const HAS_GRACE: u8 = 4;
 /// Always set. Version 0.1.0 never sets it, and its answers are not served.
 const HAS_ORIGIN: u8 = 8;
 const IS_TIMED: u8 = 16;
+const IS_FROM_A_WRITE: u8 = 32;
 
 impl Envelope {
     pub fn around(&self, sealed: &[u8]) -> Bytes {
         let mut bytes = Vec::with_capacity(128 + 41 * self.dependencies.len() + sealed.len());
-        bytes.put_u8(HAS_ORIGIN | if self.timed { IS_TIMED } else { 0 });
+        let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
+        bytes.put_u8(
+            HAS_ORIGIN | flag(self.timed, IS_TIMED) | flag(self.is_from_a_write, IS_FROM_A_WRITE),
+        );
         bytes.put_u64(self.origin.build);
         bytes.put_u32(self.origin.declaration);
         bytes.put_u32(self.origin.revision);
@@ -67,14 +73,15 @@ impl Envelope {
 
     /// Gives the envelope, and the sealed value after it.
     pub fn open(mut bytes: &[u8]) -> Option<(Self, &[u8])> {
-        let optional = HAS_DEADLINE | HAS_DEPENDENCIES | HAS_GRACE | IS_TIMED;
+        let optional = HAS_DEADLINE | HAS_DEPENDENCIES | HAS_GRACE | IS_TIMED | IS_FROM_A_WRITE;
         let flags = bytes.try_get_u8().ok().filter(|flags| flags & !optional == HAS_ORIGIN)?;
         let origin = Origin {
             build: bytes.try_get_u64().ok()?,
             declaration: bytes.try_get_u32().ok()?,
             revision: bytes.try_get_u32().ok()?,
         };
-        let mut envelope = Self { origin, timed: flags & IS_TIMED != 0, ..Self::default() };
+        let (timed, is_from_a_write) = (flags & IS_TIMED != 0, flags & IS_FROM_A_WRITE != 0);
+        let mut envelope = Self { origin, timed, is_from_a_write, ..Self::default() };
         if flags & HAS_DEADLINE != 0 {
             envelope.not_after = Some(bytes.try_get_u64().ok()?);
         }
@@ -113,12 +120,13 @@ mod tests {
             origin: Origin { build: 4, declaration: 5, revision: 6 },
             not_after: Some(1),
             timed: true,
+            is_from_a_write: true,
             grace: 3,
             dependencies: targets.map(|target| Dependency { target, etag }).into(),
             kinds: [9].into_iter().collect(),
         };
         let stored = [
-            b"\x1f\0\0\0\0\0\0\0\x04\0\0\0\x05\0\0\0\x06",
+            b"\x3f\0\0\0\0\0\0\0\x04\0\0\0\x05\0\0\0\x06",
             &b"\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\x03\0\x03k"[..],
             &[[7; 32], [8; 32]].concat(),
             b"\0\0\0\0\0\0\0\x02=",

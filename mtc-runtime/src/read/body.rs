@@ -33,8 +33,17 @@ pub(super) struct Load {
 #[derive(Default)]
 pub(super) struct Gathered {
     pub inputs: Inputs,
-    /// The keys of a batch that its body has read one by one, with each answer and what that was built from.
-    pub own_keys: BTreeMap<Id, (SharedRow, Inputs)>,
+    pub own_keys: OwnKeys,
+}
+
+/// The reads that a batch's body has made of the batch's own keys.
+#[derive(Default)]
+pub(super) struct OwnKeys {
+    pub all: Inputs,
+    /// Each key's answer, and what that was built from.
+    pub each: BTreeMap<Id, (SharedRow, Inputs)>,
+    /// Whether a key was read twice or in vain, and so for more than its own row.
+    pub is_irregular: bool,
 }
 
 impl Body {

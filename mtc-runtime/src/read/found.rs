@@ -70,12 +70,21 @@ fn read(
     sealed: &[u8],
 ) -> Option<(FromL2, Option<Shape>)> {
     let (record, wanted, region) = (&reply.record, &fetch.wanted[place], &fetch.region);
-    let Envelope { origin, not_after, timed, grace: stored_grace, dependencies, kinds } = envelope;
+    let Envelope {
+        origin,
+        not_after,
+        timed,
+        is_from_a_write,
+        grace: stored_grace,
+        dependencies,
+        kinds,
+    } = envelope;
     // Its build may have had another `Eq` for the key.
     let has_equals = wanted.equals.as_ref().is_none_or(|equals| {
         dependencies.iter().any(|dependency| dependency.target.region() == equals.region())
     });
     (has_equals && region.origins.may_share(origin)).then_some(())?;
+    (!(is_from_a_write && region.is_composed())).then_some(())?;
     (!fetch.l2.may_span_a_resumption(asked)).then_some(())?;
 
     let mut left = record.answers_until.saturating_sub(reply.now);

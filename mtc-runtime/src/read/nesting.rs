@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
     Body, Fetch, Mode, Route, Treatment, Waiter,
-    body::{Gathered, Load},
+    body::{Gathered, Load, OwnKeys},
     fetch::Stage,
     inputs::{Inputs, MOST_DEPENDENCIES},
 };
@@ -32,6 +32,7 @@ pub(super) struct Nesting {
     body: Option<Arc<Body>>,
     /// What that has read, once it has ended.
     inputs: Option<Arc<Inputs>>,
+    /// For a batch: the answers that it has read for its own keys, each with all that its row would depend on.
     own_keys: BTreeMap<Id, (SharedRow, Inputs)>,
 }
 
@@ -93,16 +94,22 @@ pub(super) fn begin_body(fetch: &mut Fetch) -> Mode {
 
 pub(super) fn end_body(nesting: &mut Nesting) {
     let Some(body) = nesting.body.take() else { return };
-    let Gathered { mut inputs, own_keys } = body.end();
-    if !inputs.is_empty() {
-        let rows = body.load.as_ref().map_or(1, |load| load.keys.len().max(1));
-        inputs.narrow(MOST_DEPENDENCIES.min(MOST_IN_BATCH / rows));
-        (nesting.inputs, nesting.own_keys) = (Some(Arc::new(inputs)), own_keys);
+    let Gathered { mut inputs, own_keys: OwnKeys { all, each, is_irregular } } = body.end();
+    if inputs.is_empty() && all.is_empty() {
+        return;
     }
+    let rows = body.load.as_ref().map_or(1, |load| load.keys.len().max(1));
+    let most = MOST_DEPENDENCIES.min(MOST_IN_BATCH / rows);
+    inputs.narrow(most);
+    nesting.own_keys = if is_irregular { BTreeMap::new() } else { each };
+    nesting.own_keys.values_mut().for_each(|(_, own)| own.merge(&inputs));
+    inputs.merge(&all);
+    inputs.narrow(most);
+    nesting.inputs = Some(Arc::new(inputs));
 }
 
 /// What the body's `row` for a key was built from. If a batch has only handed on another read's answer for
-/// the same key, the row needs no more than that answer does.
+/// the same key, the row does not depend on the batch's other keys.
 pub(super) fn inputs_of(fetch: &mut Fetch, place: usize, row: &SharedRow) -> Option<Arc<Inputs>> {
     match fetch.nesting.own_keys.remove(&fetch.wanted[place].id) {
         Some((read, mut inputs)) if fetch.rows.equal(&read, row) == Some(true) => {
@@ -120,39 +127,54 @@ pub(super) fn report(fetch: &mut Fetch) {
     let (fetch, cache) = (&*fetch, &fetch.reader.cache);
     parent.gather(|all| {
         all.inputs.is_uncacheable |= fetch.nesting.is_uncacheable || fetch.has_uncached_key;
-        let mut body = fetch.nesting.inputs.as_deref();
+        // The reads in its own body count once for each place that they go to.
+        let mut bodies = [fetch.nesting.inputs.as_deref(); 2];
         for (place, wanted) in fetch.wanted.iter().enumerate() {
             if let Some(answer) = &wanted.provenance {
                 all.inputs.add_answer(cache, fetch.region.target(wanted.id), answer);
-            } else {
-                report_uncached(fetch, place, &parent, all);
-                body.take().inspect(|body| all.inputs.merge(body));
+                continue;
             }
+            let is_own = parent.loads(&fetch.reader, fetch.region.id, wanted.id);
+            let is_in_batch =
+                is_own && parent.load.as_ref().is_some_and(|load| load.keys.len() > 1);
+            if is_in_batch {
+                report_to_batch(fetch, place, &mut all.own_keys);
+            }
+            let inputs = if is_in_batch { &mut all.own_keys.all } else { &mut all.inputs };
+            // The parent's own lease and ticket cover its only key.
+            add_uncached(fetch, place, inputs, is_in_batch || !is_own);
+            bodies[usize::from(is_in_batch)].take().inspect(|body| inputs.merge(body));
         }
     });
 }
 
+fn report_to_batch(fetch: &Fetch, place: usize, own_keys: &mut OwnKeys) {
+    let Some(unstored) = fetch.wanted[place].unstored.as_deref() else {
+        own_keys.is_irregular = true;
+        return;
+    };
+    let mut inputs = unstored.inputs.as_deref().cloned().unwrap_or_default();
+    add_uncached(fetch, place, &mut inputs, false);
+    let earlier = own_keys.each.insert(fetch.id(place), (Arc::clone(&unstored.row), inputs));
+    own_keys.is_irregular |= earlier.is_some();
+}
+
 /// For a key whose answer is not from an entry, or that has none. A failure may say something of its row too.
-fn report_uncached(fetch: &Fetch, place: usize, parent: &Body, all: &mut Gathered) {
-    let (wanted, cache, settings) =
-        (&fetch.wanted[place], &fetch.reader.cache, &fetch.region.settings);
-    let unstored = wanted.unstored.as_deref();
-    let tags: Vec<_> =
+fn add_uncached(fetch: &Fetch, place: usize, inputs: &mut Inputs, with_key: bool) {
+    let (unstored, settings) = (fetch.wanted[place].unstored.as_deref(), &fetch.region.settings);
+    let mut targets =
         unstored.map_or_else(|| fetch.early_tags(place).collect(), |it| it.tags.clone());
-    let tags = tags.into_iter().map(Dependency::unshared);
-    let timed_until = unstored.filter(|it| it.timed).map_or(Moment::NEVER, |it| it.until);
-    if parent.loads(&fetch.reader, fetch.region.id, wanted.id) {
-        if parent.load.as_ref().is_some_and(|load| load.keys.len() == 1) {
-            // The parent's own lease and ticket cover the key.
-            return all.inputs.add(cache, tags, fetch.began, timed_until);
-        }
-        if let Some(unstored) = unstored {
-            let mut inputs = unstored.inputs.as_deref().cloned().unwrap_or_default();
-            inputs.add(cache, tags.clone(), fetch.began, timed_until);
-            all.own_keys.insert(wanted.id, (Arc::clone(&unstored.row), inputs));
-        }
-    }
-    let until = unstored.map_or(fetch.began + settings.missing_ttl, |it| it.until);
-    let key = Dependency::unshared(fetch.region.target(wanted.id));
-    all.inputs.add(cache, tags.chain([key]), fetch.began, until.min(fetch.now() + settings.l1_ttl));
+    let ends = if with_key {
+        targets.push(fetch.region.target(fetch.id(place)));
+        let until = unstored.map_or(fetch.began + settings.missing_ttl, |it| it.until);
+        until.min(fetch.now() + settings.l1_ttl)
+    } else {
+        unstored.filter(|it| it.timed).map_or(Moment::NEVER, |it| it.until)
+    };
+    inputs.add(
+        &fetch.reader.cache,
+        targets.into_iter().map(Dependency::unshared),
+        fetch.began,
+        ends,
+    );
 }

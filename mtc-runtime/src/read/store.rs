@@ -99,12 +99,12 @@ pub(crate) fn loaded(fetch: &mut Fetch, place: usize, loaded: Loaded) {
         // It may have ended long before, and so before a waiter came.
         || (found && ttl.is_zero())
         || tags.is_none()
-        || !(found || options.stores_absence())
-        || inputs.as_ref().is_some_and(|inputs| inputs.is_uncacheable);
+        || !(found || options.stores_absence());
+    let is_uncacheable = inputs.as_ref().is_some_and(|inputs| inputs.is_uncacheable);
     let tags = tags.unwrap_or_default();
     let fate = if version.is_some() && is_stored && !options.reaches(version) {
         Fate::Behind
-    } else if !is_stored || is_unwanted {
+    } else if !is_stored || is_unwanted || is_uncacheable {
         Fate::Withhold
     } else if until <= now {
         Fate::Share
@@ -116,10 +116,13 @@ pub(crate) fn loaded(fetch: &mut Fetch, place: usize, loaded: Loaded) {
     if !matches!(fetch.wanted[place].stage, Stage::Bypass) {
         if found { &region.counters.loads_value } else { &region.counters.loads_none }.bump();
     }
-    if is_stored {
+    // An answer from stale parts says nothing of the value that it was to replace.
+    if is_stored && !is_uncacheable {
         supersede(fetch, place, &fate, reloaded);
     }
-    if fetch.answer(place).is_none() && (is_unwanted || matches!(fate, Fate::Behind)) {
+    if fetch.answer(place).is_none()
+        && (is_unwanted || is_uncacheable || matches!(fate, Fate::Behind))
+    {
         fetch.keep_out_of_entries();
     }
     let (timed, bytes) = (options.ttl_left(now).is_some(), measure.bytes);
@@ -196,14 +199,21 @@ pub(crate) async fn store(fetch: &mut Fetch) {
         }
     }
     for place in fetch.places(|stage| matches!(stage, Stage::Load(_))) {
-        let Some((mut entry, fate)) = own(fetch, place, Moment::NEVER) else { continue };
+        let Some(fate) = fetch.wanted[place].unstored.as_ref().map(|it| it.fate.clone()) else {
+            continue;
+        };
+        // L2 has had no chance to refuse a row from a lagging replica.
+        let limit = match (&fate, &fetch.wanted[place].stage) {
+            _ if shared.is_none() => Some(Moment::NEVER),
+            (Fate::Keep, Stage::Load(Some(_))) => floor_limit(fetch, place),
+            (Fate::Keep | Fate::Send(_), _) => Some(fetch.now() + fetch.reader.settings.settle),
+            _ => Some(Moment::NEVER),
+        };
+        let Some(entry) = limit.and_then(|limit| own(fetch, place, limit)) else {
+            rejected(fetch, place, None);
+            continue;
+        };
         match fate {
-            Fate::Send(_) if shared.is_some() => {
-                // L2 had no chance to refuse a row from a lagging replica.
-                entry.expires = entry.expires.min(fetch.now() + fetch.reader.settings.settle);
-                entry.ends = entry.expires;
-                fetch.keep(place, entry);
-            }
             Fate::Send(_) | Fate::Keep => fetch.keep(place, entry),
             Fate::Share => fetch.share(place, entry),
             Fate::Withhold => fetch.wanted[place].stage = Stage::Answered(entry.row),
@@ -226,7 +236,7 @@ fn newer(own: Entry, other: Option<Entry>) -> Entry {
 }
 
 /// The body's answer for a key, as L1 would hold it until `limit` at the latest, if L2 does not have it.
-fn own(fetch: &Fetch, place: usize, limit: Moment) -> Option<(Entry, Fate)> {
+fn own(fetch: &Fetch, place: usize, limit: Moment) -> Option<Entry> {
     let (wanted, settings, cache) =
         (&fetch.wanted[place], &fetch.region.settings, &fetch.reader.cache);
     let (unstored, mut claim) =
@@ -242,7 +252,7 @@ fn own(fetch: &Fetch, place: usize, limit: Moment) -> Option<(Entry, Fate)> {
     }
     let dependencies =
         fetch.reader.local.depend(dependencies(fetch, unstored), foreign, claim.since);
-    let entry = Entry {
+    Some(Entry {
         claim,
         expires,
         ends: expires,
@@ -255,8 +265,7 @@ fn own(fetch: &Fetch, place: usize, limit: Moment) -> Option<(Entry, Fate)> {
         size: Size::new(wanted.key_size, unstored.bytes, dependencies.as_deref()),
         tag_kinds: fetch.options.tag_kinds(unstored.row.has_value()),
         dependencies,
-    };
-    Some((entry, unstored.fate.clone()))
+    })
 }
 
 /// Those in the call's own cache, sorted.
@@ -324,7 +333,7 @@ async fn send_part(
         flight.lease.lock().take();
         let limit =
             asked + Duration::from_millis(reply.record.answers_until.saturating_sub(reply.now));
-        if let Some((entry, _)) = reply.granted.then(|| own(fetch, place, limit)).flatten() {
+        if let Some(entry) = reply.granted.then(|| own(fetch, place, limit)).flatten() {
             fetch.region.counters.l2_stores_accepted.bump();
             let ends =
                 fetch.wanted[place].unstored.iter().map(|it| it.until).fold(limit, Moment::min);
@@ -343,7 +352,7 @@ async fn send_part(
 fn rejected(fetch: &mut Fetch, place: usize, instead: Option<Entry>) {
     fetch.region.counters.l2_stores_rejected.bump();
     fetch.region.count_fill(false);
-    if let Some((own, _)) = own(fetch, place, Moment::NEVER) {
+    if let Some(own) = own(fetch, place, Moment::NEVER) {
         fetch.share(place, newer(Entry { ends: fetch.now(), ..own }, instead));
     }
 }
@@ -389,6 +398,16 @@ async fn ask_for_late_tags(fetch: &mut Fetch, shared: &Arc<SharedCache>) -> Vec<
     out_of_reach
 }
 
+/// Until when the floor that L2 had lets the body's answer stand. `None` if the answer is below it.
+fn floor_limit(fetch: &Fetch, place: usize) -> Option<Moment> {
+    let unstored = fetch.wanted[place].unstored.as_deref()?;
+    match fetch.wanted[place].floor {
+        Some((floor, _)) if unstored.version.is_some_and(|version| version < floor) => None,
+        Some((_, lapses)) if !unstored.row.has_value() => Some(lapses),
+        _ => Some(Moment::NEVER),
+    }
+}
+
 /// `None` if one of the answer's tags may have been written while the body ran, or it is below the floor.
 fn fill(fetch: &Fetch, shared: &SharedCache, place: usize) -> Option<Command> {
     let unstored = fetch.wanted[place].unstored.as_deref()?;
@@ -401,17 +420,13 @@ fn fill(fetch: &Fetch, shared: &SharedCache, place: usize) -> Option<Command> {
     dependencies.iter().all(|dependency| dependency.etag != Etag::NONE).then_some(())?;
     let inherits_end =
         unstored.inputs.as_ref().is_some_and(|it| it.ends(&fetch.reader.cache) != Moment::NEVER);
-    let (found, mut until) = (unstored.row.has_value(), unstored.until);
-    match fetch.wanted[place].floor {
-        Some((floor, _)) if unstored.version.is_some_and(|version| version < floor) => return None,
-        Some((_, lapses)) if !found => until = until.min(lapses),
-        _ => {}
-    }
+    let (found, until) = (unstored.row.has_value(), unstored.until.min(floor_limit(fetch, place)?));
     let ttl = millis(until.since(fetch.now()));
     let envelope = Envelope {
         origin: fetch.region.origins.own,
         not_after: (unstored.timed || inherits_end).then(|| fetch.reader.runtime.wall() + ttl),
         timed: unstored.timed,
+        is_from_a_write: false,
         grace: millis(fetch.region.settings.grace(unstored.state())),
         dependencies,
         kinds: fetch.options.tag_kinds(found),

@@ -296,6 +296,7 @@ impl OpenWrite {
             origin: self.region.origins.own,
             not_after: until.map(|_| runtime.wall() + millis(ttl)),
             timed: until.is_some(),
+            is_from_a_write: true,
             grace: millis(grace),
             ..Envelope::default()
         };

@@ -178,3 +178,41 @@ async fn a_row_that_is_built_from_another_of_its_batch_depends_on_it(mode: Mode)
     rig.a.save(1, "changed").await.unwrap();
     assert_eq!(family(&rig.a, &[2]).await.unwrap()[0].name, "changed");
 }
+
+in_modes!(#[tokio::test] a_batch_that_hands_rows_on_depends_on_whatever_else_it_reads: l1_only, l2_only, both);
+async fn a_batch_that_hands_rows_on_depends_on_whatever_else_it_reads(mode: Mode) {
+    /// No row is shown while row 9 is there.
+    #[cached_batch(USERS, keys = ids, row_key = ret.id, cache = node.cache, skip(node))]
+    async fn shown(node: &Node, ids: &[i64]) -> Result<Vec<User>, DbError> {
+        let mut found = Vec::new();
+        for id in ids {
+            let is_shown = node.find(9).await?.is_none();
+            found.extend(node.find(*id).await?.filter(|_| is_shown));
+        }
+        Ok(found)
+    }
+
+    for ids in [[1, 2], [1, 9]] {
+        let rig = Rig::racing(mode).await;
+        assert_eq!(shown(&rig.a, &ids).await.unwrap().len(), 1);
+        rig.a.save(9, "there").await.unwrap();
+        assert_eq!(shown(&rig.a, &[1]).await.unwrap(), []);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_entry_that_stays_in_l1_is_kept_from_a_lagging_replica_too() {
+    #[cached_read(USERS, key = 1, cache = node.cache, skip(node))]
+    async fn unshared(node: &Node) -> Result<Option<User>, DbError> {
+        transaction(node.find(7)).await?;
+        node.db.select(1).await
+    }
+
+    let rig = Rig::paused(Mode::Both).await;
+    let (old, new) = (rig.db.row(1).unwrap(), rig.db.put(1, "new"));
+    rig.a.cache.scope(USERS.update(1, new.clone())).await;
+    for row in [old, new] {
+        rig.db.restore(row.clone());
+        assert_eq!(unshared(&rig.a).await, Ok(Some(row)));
+    }
+}

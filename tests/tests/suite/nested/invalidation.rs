@@ -216,6 +216,15 @@ async fn a_write_stores_no_value_that_would_lack_dependencies(mode: Mode) {
         assert_seen(&rig, async |node| Ok(card(node).await?.1), 1..2).await;
         rig.a.cache.scope(CARDS.invalidate(1)).await;
     }
+    if mode != Mode::L1Only {
+        // A node that has never read the region cannot know, but its peers do.
+        let builder = mtc_runtime::Cache::builder("test").redis(rig.redis().url());
+        let newcomer =
+            Node { cache: Rig::patient(builder).build().await.unwrap(), ..rig.a.clone() };
+        save_card(&newcomer, 9, true).await.unwrap();
+        rig.a.save(1, "changed").await.unwrap();
+        assert_eq!(card(&rig.a).await.unwrap().1, truth(&rig, 1..2).unwrap());
+    }
 }
 
 in_modes!(#[tokio::test] inspect_lists_the_dependencies_and_the_one_that_has_changed: l1_only, l2_only, both);

@@ -136,3 +136,20 @@ async fn an_audit_compares_with_the_database_and_knows_the_writes_of_parts(mode:
         );
     }
 }
+
+in_modes!(#[tokio::test(start_paused = true)] a_stale_part_leaves_the_stale_answers_above_it: l1_only, l2_only, both);
+async fn a_stale_part_leaves_the_stale_answers_above_it(mode: Mode) {
+    let rig = Rig::paused_with(mode, |builder| builder.stale_if_error(600 * SECOND)).await;
+    let build =
+        async || super::section(&rig.a, 0).await.and(rig.db.select(1).await.map(|_| vec![Some(7)]));
+    let read = || detect_stale(rig.a.cache.scope(super::PAGES.get_or_load((), build)));
+    for id in 0..3 {
+        rig.db.put(id, "there");
+    }
+    assert_eq!(read().await, (Ok(vec![Some(7)]), false));
+    rig.db.fail(true);
+    for _ in 0..3 {
+        pass(if mode == Mode::L1Only { 61_000 } else { 301_000 } / 2).await;
+        assert_eq!(read().await.0, Ok(vec![Some(7)]));
+    }
+}
