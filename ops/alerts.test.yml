@@ -117,3 +117,13 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: a }
             exp_annotations: { summary: "Calls on a queue for a Redis that answers, but cannot keep up." }
+  - interval: 1m
+    input_series:
+      - { series: 'mtc_feed_behind{instance="a"}', values: 0 1 0 0 1x5 }
+    alert_rule_test:
+      - { alertname: MtcFeedBehind, eval_time: 3m }
+      - alertname: MtcFeedBehind
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "The database's changes do not reach a in time, so followed entries are loaded again." }

@@ -59,6 +59,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Calls on {{ $labels.instance }} queue for a Redis that answers, but cannot keep up.
+      - alert: MtcFeedBehind
+        expr: mtc_feed_behind > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: The database's changes do not reach {{ $labels.instance }} in time, so followed entries are loaded again.
       - alert: MtcValuesNotCached
         expr: sum by (job, region) (increase(mtc_unstorable_values_total[1h]) + increase(mtc_unstorable_keys_total[1h])) > 0
         labels: { severity: warning }

@@ -1,6 +1,7 @@
 //! `scripts/bench [PART..]` prints the tables of `docs/performance.md`, and draws its chart.
 
 mod chart;
+mod feed;
 mod hit;
 mod hit_rate;
 mod http;
@@ -10,12 +11,13 @@ mod writes;
 
 use std::process::{Command, ExitCode};
 
-const PARTS: [(&str, fn()); 7] = [
+const PARTS: [(&str, fn()); 8] = [
     ("hit", hit::run),
     ("hit-rate", hit_rate::run),
     ("heap", heap),
     ("redis", redis_path::run),
     ("nested", nested::run),
+    ("feed", feed::run),
     ("writes", writes::run),
     ("http", http::run),
 ];

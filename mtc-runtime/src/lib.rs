@@ -37,6 +37,7 @@
 //! |---|---|
 //! | `tls` | `rediss://`, through rustls |
 //! | `postgres`, `mysql`, `sqlite` | A durable outbox, through sqlx |
+//! | `follow-postgres` | `Builder::follow`, so that any commit to PostgreSQL invalidates |
 //! | `metrics` | Counters and histograms, through the `metrics` facade |
 //! | `config` | `Config`, for settings from a file or the environment |
 //! | `credentials` | `Builder::redis_credentials`, for a login that expires |
@@ -74,6 +75,9 @@ mod read;
 
 mod policy;
 
+#[cfg(feature = "follow-postgres")]
+mod follow;
+
 mod engine;
 
 mod api;
@@ -99,7 +103,13 @@ pub use policy::detect_stale;
 pub use read::{DependencyKind, EntryDependency, EntryState, Inspection, TierEntry};
 pub use runtime::block_on;
 pub use settings::BuildError;
-pub use telemetry::{Health, RegionStats, Stats};
+pub use telemetry::{FeedHealth, FeedRole, Health, RegionStats, Stats};
+
+/// Following a database, so that its writers need not tell the cache.
+#[cfg(feature = "follow-postgres")]
+pub mod feed {
+    pub use crate::api::feed::Postgres;
+}
 
 /// The in-process tier: what a store has to do, and the stores that come with the crate.
 pub mod l1 {

@@ -26,7 +26,7 @@ pages! {
     services: "docs/services.md",
     shielding: "docs/shielding.md",
     topologies: "docs/topologies.md",
-    triggers: "docs/triggers.md",
+    feed: "docs/feed.md",
     performance: "docs/performance.md",
     testing: "docs/testing.md",
 }

@@ -2,7 +2,11 @@
 
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 use std::{
-    os::unix::{fs::chown, process::CommandExt},
+    fs::Permissions,
+    os::unix::{
+        fs::{PermissionsExt, chown},
+        process::CommandExt,
+    },
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     time::{Duration, Instant},
@@ -33,20 +37,47 @@ fn program(name: &str, folder: &Path) -> Command {
     command
 }
 
+fn new_folder() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    give_to_server(folder.path());
+    folder
+}
+
+fn give_to_server(path: &Path) {
+    if geteuid().is_root() {
+        chown(path, Some(NOBODY), Some(NOBODY)).unwrap();
+    }
+}
+
 impl Postgres {
     pub fn start() -> Self {
         Self::start_with(&[])
     }
 
+    /// With a log that can be followed.
+    pub fn start_logical() -> Self {
+        Self::start_with(&["-c", "wal_level=logical"])
+    }
+
     pub fn start_with(options: &[&str]) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        if geteuid().is_root() {
-            chown(&folder, Some(NOBODY), Some(NOBODY)).unwrap();
-        }
+        let folder = new_folder();
         let arguments = "-D data -U test -A trust -E UTF8 --no-locale --no-sync".split(' ');
         let status = program("initdb", folder.path()).args(arguments).status();
         assert!(status.expect("cannot run initdb").success());
+        Self::run(folder, options)
+    }
 
+    /// Copies the data now. The standby starts, under this `name`, when the result is called.
+    pub fn prepare_standby(&self, name: &str) -> impl FnOnce() -> Self + use<> {
+        let (folder, name) = (new_folder(), format!("cluster_name={name}"));
+        let mut copy = program("pg_basebackup", folder.path());
+        copy.args("-D data -R -N -c fast -h 127.0.0.1 -U test -p".split(' '))
+            .arg(self.port.to_string());
+        assert!(copy.status().expect("cannot run pg_basebackup").success());
+        move || Self::run(folder, &["-c", &name])
+    }
+
+    fn run(folder: TempDir, options: &[&str]) -> Self {
         let port = crate::free_port();
         let mut server = program("postgres", folder.path());
         server.args(["-D", "data", "-F", "-h", "127.0.0.1", "-k", "", "-p", &port.to_string()]);
@@ -70,6 +101,44 @@ impl Postgres {
         create.args(["-h", "127.0.0.1", "-U", "test", "-p", &self.port.to_string(), name]);
         assert!(create.status().expect("cannot run createdb").success());
         format!("postgres://test@127.0.0.1:{}/{name}", self.port)
+    }
+
+    /// The URL of the database that every server has.
+    pub fn url(&self) -> String {
+        format!("postgres://test@127.0.0.1:{}/postgres", self.port)
+    }
+
+    /// One of PostgreSQL's programs, such as `pgbench`, for the database at [`url`](Self::url).
+    pub fn client(&self, name: &str, arguments: &[&str]) -> Command {
+        let mut client = program(name, self.folder.path());
+        client.args(arguments).arg(self.url()).stdout(Stdio::piped());
+        client
+    }
+
+    /// Runs `sql` there, as one transaction, and gives what it prints.
+    pub fn psql(&self, sql: &str) -> String {
+        let output = self.client("psql", &["-XqAt", "-c", sql]).output().expect("cannot run psql");
+        assert!(output.status.success(), "{sql}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap().trim().to_owned()
+    }
+
+    /// Changes a setting that needs no restart, and waits until new sessions have it.
+    pub fn set(&self, name: &str, value: &str) {
+        self.psql(&format!("ALTER SYSTEM SET {name} = '{value}'"));
+        self.psql("SELECT pg_reload_conf()");
+        let deadline = Instant::now() + crate::PATIENCE;
+        while self.psql(&format!("SHOW {name}")) != value {
+            assert!(Instant::now() < deadline, "postgres does not take {name}");
+        }
+    }
+
+    /// Writes a file that only the server may read into its data directory, and gives its path.
+    pub fn write(&self, name: &str, text: &str) -> PathBuf {
+        let path = self.folder.path().join("data").join(name);
+        std::fs::write(&path, text).unwrap();
+        std::fs::set_permissions(&path, Permissions::from_mode(0o600)).unwrap();
+        give_to_server(&path);
+        path
     }
 }
 

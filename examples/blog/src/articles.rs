@@ -24,7 +24,7 @@ pub static BY_SLUG: Region<String, Article> = Region::new("article");
 pub static BY_AUTHOR: Region<(i64, u16), Page> = Region::new("articles by author");
 pub static RECENT: Region<u16, Page> = Region::new("recent articles");
 /// On every page of an author's articles.
-static AUTHOR: Tag<i64> = Tag::new("author");
+pub static AUTHOR: Tag<i64> = Tag::new("author");
 
 #[cached_read(BY_SLUG, key = slug, skip(db), not_found = sqlx::Error::RowNotFound)]
 pub async fn get(db: &AnyPool, slug: &str) -> Result<Article> {

@@ -9,6 +9,7 @@ mod operations;
 mod tokens;
 mod users;
 
+use mtc_runtime::feed::Postgres;
 use sqlx::{AnyPool, AssertSqlSafe};
 
 pub use api::router;
@@ -31,6 +32,18 @@ pub async fn connect(url: &str) -> sqlx::Result<AnyPool> {
     let schema = include_str!("schema.sql").replace("{id}", id);
     sqlx::raw_sql(AssertSqlSafe(schema)).execute(&db).await?;
     Ok(db)
+}
+
+/// What a change of each table invalidates, whoever makes it. Entries that are built from these need no rule.
+pub fn feed(url: &str) -> Postgres {
+    Postgres::new(url)
+        .key("users", ["id"], &users::USERS)
+        .key("users", ["email"], &users::BY_EMAIL)
+        .key("tokens", ["token"], &tokens::SESSIONS)
+        .key("articles", ["slug"], &articles::BY_SLUG)
+        .tag("articles", ["author"], &articles::AUTHOR)
+        .all("articles", &articles::RECENT)
+        .key("follows", ["reader"], &follows::FOLLOWED)
 }
 
 /// An error from the database itself says that the statement failed. A broken connection does not.

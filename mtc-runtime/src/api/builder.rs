@@ -3,6 +3,8 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use super::{context, region::linked};
+#[cfg(feature = "follow-postgres")]
+use crate::follow::{Feed, Follower};
 use crate::{
     BuildError, Cache, Region,
     codec::{AnyCodec, Codec},
@@ -33,6 +35,8 @@ pub struct Builder {
     discover_regions: bool,
     runtime: Option<tokio::runtime::Handle>,
     share_runtime: bool,
+    #[cfg(feature = "follow-postgres")]
+    feeds: Vec<crate::feed::Postgres>,
     #[cfg(feature = "config")]
     pub(crate) configured: super::config::Deferred,
 }
@@ -72,6 +76,8 @@ impl Builder {
             discover_regions: true,
             runtime: None,
             share_runtime: cfg!(panic = "unwind"),
+            #[cfg(feature = "follow-postgres")]
+            feeds: Vec::new(),
             #[cfg(feature = "config")]
             configured: super::config::Deferred::default(),
         }
@@ -248,6 +254,15 @@ impl Builder {
         self
     }
 
+    /// Follows a database, so that any commit to the feed's tables is seen on every node within
+    /// [`max_staleness`](Self::max_staleness). While the feed is down or behind, the entries that depend on it
+    /// come from the database. Give every node the same feed.
+    #[cfg(feature = "follow-postgres")]
+    pub fn follow(mut self, feed: crate::feed::Postgres) -> Self {
+        self.feeds.push(feed);
+        self
+    }
+
     /// Trusts only these PEM certificates for a `rediss://` server, and not the system's.
     #[cfg(feature = "tls")]
     pub fn redis_ca(mut self, pem: impl Into<Vec<u8>>) -> Self {
@@ -298,7 +313,8 @@ impl Builder {
 
     /// Builds a free-standing cache, for `cache = ..` in an attribute or for [`Cache::scope`].
     ///
-    /// It waits for L2 for `connect_timeout` at most, and starts without it if it has to.
+    /// It waits for L2 for `connect_timeout` at most, and starts without it if it has to. It waits for a followed
+    /// database for a few seconds, and starts without that too.
     ///
     /// # Errors
     ///
@@ -318,6 +334,8 @@ impl Builder {
             Some(Redis::Sentinel(..)) => "redis_sentinel",
             None => "l2_store",
         };
+        #[cfg(feature = "follow-postgres")]
+        let feed = self.take_feed().map_err(|problem| BuildError::setting("follow", problem))?;
         #[cfg(feature = "config")]
         let configured = self.configured.resolve(self.regions.iter().chain(&linked))?;
         #[cfg(not(feature = "config"))]
@@ -325,6 +343,19 @@ impl Builder {
         let settings =
             self.check().map_err(|(name, problem)| BuildError::setting(name, problem))?;
         let l2 = self.l2(&settings).map_err(|problem| BuildError::setting(l2_setting, problem))?;
+        #[cfg(feature = "follow-postgres")]
+        let l2 = l2.map(|(router, mut names)| {
+            let channel = |(source, rules): &Feed| {
+                format!(
+                    "{}:feed:{:016x}",
+                    names.channel,
+                    Follower::feed_id(&self.app, &**source, rules).0
+                )
+                .into()
+            };
+            names.feed_channel = feed.as_ref().map(channel);
+            (router, names)
+        });
         let outbox =
             self.outbox.unwrap_or_else(|| Box::new(MemoryOutbox::new(settings.outbox_capacity)));
         outbox.open(&self.app).map_err(|error| BuildError::setting("outbox", error.to_string()))?;
@@ -339,6 +370,8 @@ impl Builder {
             codec,
             runtime,
             share_runtime,
+            #[cfg(feature = "follow-postgres")]
+            feed,
         })?;
         let linked =
             linked.into_iter().filter(|spec| serves_all || !engine.bindings.lacks_l2_for(spec));
@@ -349,7 +382,26 @@ impl Builder {
             })?;
         }
         engine.start(running).await.map_err(|refusal| BuildError::setting(l2_setting, refusal))?;
+        #[cfg(feature = "follow-postgres")]
+        engine.start_feed().await.map_err(|refusal| BuildError::setting("follow", refusal))?;
         Ok(Cache(Arc::new(engine)))
+    }
+
+    /// The feed's regions are checked at start-up like any that the builder is given.
+    #[cfg(feature = "follow-postgres")]
+    fn take_feed(&mut self) -> Result<Option<Feed>, &'static str> {
+        let Some((source, rules)) = self.feeds.pop().map(crate::feed::Postgres::into_parts) else {
+            return Ok(None);
+        };
+        if !self.feeds.is_empty() {
+            return Err("a cache follows one database; give the other a cache of its own");
+        }
+        if rules.is_empty() {
+            return Err("the feed has no tables; add some with `key`, `tag` or `all`");
+        }
+        self.regions.extend(rules.iter().map(|rule| rule.spec));
+        self.settings.followed = rules.iter().map(|rule| rule.spec.id(&self.app)).collect();
+        Ok(Some((source, rules)))
     }
 
     fn check(&self) -> Result<Settings, (&'static str, String)> {
@@ -404,7 +456,12 @@ impl Builder {
         let channel = self.channel.as_deref().map_or(&*channel, str::trim);
         let key_suffixes =
             topology.as_ref().map_or(vec![String::new()], |topology| topology.key_suffixes());
-        let names = Names { prefix: prefix.to_owned(), channel: channel.into(), key_suffixes };
+        let names = Names {
+            prefix: prefix.to_owned(),
+            channel: channel.into(),
+            feed_channel: None,
+            key_suffixes,
+        };
         let router = match topology {
             Some(topology) => Some(Router::to_topology(topology)?),
             None => store.map(|store| Router::to_server(store, settings)),

@@ -6,6 +6,8 @@ pub(crate) mod call;
 #[cfg(feature = "config")]
 pub(crate) mod config;
 mod context;
+#[cfg(feature = "follow-postgres")]
+pub(crate) mod feed;
 pub(crate) mod inherit;
 pub(crate) mod region;
 pub(crate) mod tag;

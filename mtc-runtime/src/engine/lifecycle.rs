@@ -51,6 +51,29 @@ impl Engine {
         runtime.within(settings.connect_timeout, writes.first_upkeep()).await;
         Ok(())
     }
+
+    /// Fails only if the database cannot be followed as it is set up.
+    #[cfg(feature = "follow-postgres")]
+    pub async fn start_feed(&self) -> Result<(), String> {
+        let (Some(follower), runtime) = (&self.follower, &self.reader.runtime) else {
+            return Ok(());
+        };
+        let checked = Arc::clone(follower);
+        let has_answered = runtime.spawn(async move { checked.check().await }).await;
+        let has_answered = has_answered.ok().flatten().transpose()? == Some(true);
+        // Shutdown waits for a follower to hand over, as it does for a write.
+        let (running, open) = (Arc::clone(follower), self.reader.writes.open_token());
+        let supervisor = Arc::clone(runtime);
+        runtime.spawn(async move {
+            supervisor.supervise("feed", || running.run()).await;
+            drop(open);
+        });
+        if has_answered {
+            let follower = Arc::clone(follower);
+            let _ = runtime.spawn(async move { follower.wait_until_trusted().await }).await;
+        }
+        Ok(())
+    }
 }
 
 fn spawn<F: Future<Output = ()> + Send>(

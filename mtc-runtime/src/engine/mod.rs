@@ -18,7 +18,7 @@ use crate::{
     runtime::Runtime,
     settings::{BuildError, Role, Settings},
     shared::{Names, Router, SharedCache},
-    telemetry::{Health, NodeCounters, RegionStats, Stats},
+    telemetry::{FeedHealth, FeedRole, Health, NodeCounters, RegionStats, Stats},
     write::WriteQueue,
 };
 
@@ -33,6 +33,8 @@ pub(crate) struct Blueprint {
     pub codec: AnyCodec,
     pub runtime: Option<Handle>,
     pub share_runtime: bool,
+    #[cfg(feature = "follow-postgres")]
+    pub feed: Option<crate::follow::Feed>,
 }
 
 /// One node. Users' handles hold it, and its tasks hold only their parts, so dropping it stops it.
@@ -41,6 +43,8 @@ pub(crate) struct Engine {
     pub bindings: Arc<Bindings>,
     counters: Arc<NodeCounters>,
     audits: Arc<PendingAudits>,
+    #[cfg(feature = "follow-postgres")]
+    follower: Option<Arc<crate::follow::Follower>>,
 }
 
 impl Engine {
@@ -56,6 +60,8 @@ impl Engine {
             codec,
             runtime,
             share_runtime,
+            #[cfg(feature = "follow-postgres")]
+            feed,
         } = blueprint;
         let uses_callers = share_runtime && runtime.is_none() && l2.is_some();
         let (runtime, running) = Runtime::start(runtime, settings.seed)?;
@@ -81,7 +87,20 @@ impl Engine {
         let audits = Arc::new(PendingAudits::new(&reader));
         let bindings =
             Arc::new(Bindings::new(&reader.local, &audits, &defaults, configured, has_l2));
-        Ok((Self { reader, bindings, counters, audits }, running))
+        #[cfg(feature = "follow-postgres")]
+        let follower =
+            feed.map(|feed| Arc::new(crate::follow::Follower::new(&reader, &counters, feed)));
+        Ok((
+            Self {
+                reader,
+                bindings,
+                counters,
+                audits,
+                #[cfg(feature = "follow-postgres")]
+                follower,
+            },
+            running,
+        ))
     }
 
     pub fn stats(&self) -> Stats {
@@ -89,7 +108,12 @@ impl Engine {
     }
 
     pub fn health(&self) -> Health {
-        health(&self.reader)
+        let health = health(&self.reader);
+        #[cfg(feature = "follow-postgres")]
+        if let Some((feed, follower)) = health.feed.zip(self.follower.as_ref()) {
+            return Health { feed: Some(FeedHealth { role: follower.role(), ..feed }), ..health };
+        }
+        health
     }
 }
 
@@ -112,16 +136,25 @@ fn stats(Reader { runtime, local, shared, writes, .. }: &Reader, counters: &Node
     stats
 }
 
-fn health(Reader { runtime, local, shared, writes, .. }: &Reader) -> Health {
-    let (running, l1_trusted) =
-        (!runtime.stopping().is_cancelled(), local.trust().holds_at(runtime.now()));
+fn health(Reader { runtime, local, shared, writes, settings, .. }: &Reader) -> Health {
+    let (trust, now) = (local.trust(), runtime.now());
+    let (running, l1_trusted) = (!runtime.stopping().is_cancelled(), trust.holds_at(now, false));
+    let feed = (!settings.followed.is_empty()).then(|| FeedHealth {
+        lag: now.since(trust.feed_until - settings.max_staleness),
+        behind: trust.feed_until <= now,
+        role: FeedRole::Listener,
+    });
     let l2_up = shared.as_ref().map(|shared| shared.router().is_up());
     Health {
         running,
-        degraded: !running || l2_up == Some(false) || !l1_trusted,
+        degraded: !running
+            || l2_up == Some(false)
+            || !l1_trusted
+            || feed.is_some_and(|feed| feed.behind),
         l2_up: l2_up == Some(true) && !runtime.is_closed(),
         l2_refused: shared.as_ref().is_some_and(|shared| shared.router().refusal().is_some()),
         l1_trusted,
         pending_writes: writes.pending(),
+        feed,
     }
 }

@@ -24,6 +24,7 @@ pub(crate) struct Dependencies {
     outdated_by: AtomicU64,
     /// Those in other caches. Each is registered there.
     foreign: Box<[(CacheRef, Arc<Dependencies>)]>,
+    is_followed: bool,
     partitions: PartitionSet,
     /// The slot of that write.
     cause: AtomicU64,
@@ -46,9 +47,10 @@ impl PartialEq for CacheRef {
 }
 
 impl CacheRef {
-    /// Whether the cache is sure to have heard of the writes of these partitions.
-    fn vouches_for(&self, partitions: &PartitionSet) -> bool {
-        let until = self.local.upgrade().map(|local| local.trust().until_for_all(partitions));
+    /// Whether the cache is sure to have heard of the writes of these.
+    fn vouches_for(&self, Dependencies { partitions, is_followed, .. }: &Dependencies) -> bool {
+        let until =
+            self.local.upgrade().map(|local| local.trust().until_for_all(partitions, *is_followed));
         !self.runtime.is_closed() && until.is_some_and(|until| self.runtime.is_before(until))
     }
 }
@@ -66,6 +68,7 @@ impl Dependencies {
             outdated_by: STANDING.into(),
             foreign: foreign.into(),
             partitions: parts.map(|part| all.of(part.id())).collect(),
+            is_followed: list.iter().any(|dependency| dependents.is_followed(dependency.target)),
             cause: 0.into(),
             list: list.into(),
             dependents: Arc::clone(dependents),
@@ -87,6 +90,12 @@ impl Dependencies {
         &self.partitions
     }
 
+    /// Whether a feed invalidates any of them.
+    #[inline]
+    pub fn are_followed(&self) -> bool {
+        self.is_followed
+    }
+
     /// Whether no write of any of them has been heard of.
     #[inline]
     pub fn stand(&self) -> bool {
@@ -102,9 +111,7 @@ impl Dependencies {
 
     #[cold]
     fn foreign_stood_at(&self, write: WriteNumber) -> bool {
-        self.foreign
-            .iter()
-            .all(|(cache, it)| cache.vouches_for(&it.partitions) && it.stood_at(write))
+        self.foreign.iter().all(|(cache, it)| cache.vouches_for(it) && it.stood_at(write))
     }
 
     /// The dependency in this cache whose write has voided the answer, if that is known.

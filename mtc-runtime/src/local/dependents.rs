@@ -43,6 +43,8 @@ pub(super) type Slot = u64;
 
 pub(super) struct Dependents {
     partitions: Partitions,
+    /// The regions and kinds of tag that a feed invalidates.
+    followed: Vec<Id>,
     /// Dropping an answer takes the lock, so none may be dropped under it.
     table: Mutex<Table>,
 }
@@ -85,13 +87,17 @@ impl Table {
 }
 
 impl Dependents {
-    pub fn new(partitions: Partitions) -> Self {
+    pub fn new(partitions: Partitions, followed: Vec<Id>) -> Self {
         let gaps = vec![WriteNumber::default(); partitions.count()];
-        Self { partitions, table: Mutex::new(Table { gaps, ..Table::default() }) }
+        Self { partitions, followed, table: Mutex::new(Table { gaps, ..Table::default() }) }
     }
 
     pub fn partitions(&self) -> Partitions {
         self.partitions
+    }
+
+    pub fn is_followed(&self, target: Target) -> bool {
+        self.followed.contains(&target.region())
     }
 
     /// The slots of the writes that void an answer with this dependency.

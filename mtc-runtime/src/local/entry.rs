@@ -127,6 +127,7 @@ impl Claim {
             epoch: self.epoch,
             began: self.began,
             other_partitions: dependencies.map(Dependencies::partitions),
+            is_followed: dependencies.is_some_and(Dependencies::are_followed),
             is_outdated: dependencies.is_some_and(|it| !it.stand()),
         }
     }

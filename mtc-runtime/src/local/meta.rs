@@ -125,6 +125,7 @@ impl EntryMeta {
             epoch: self.epoch,
             began: self.began,
             other_partitions: dependencies.map(|it| it.partitions()),
+            is_followed: dependencies.is_some_and(|it| it.are_followed()),
             is_outdated: dependencies.is_some_and(|it| !it.stand()),
         }
     }

@@ -77,7 +77,7 @@ impl LocalCache {
         make_store: L1Factory,
     ) -> Self {
         let (regions, equal_keys) = Default::default();
-        let dependents = Arc::new(Dependents::new(partitions));
+        let dependents = Arc::new(Dependents::new(partitions, settings.followed.clone()));
         let trust = TrustTable::new(partitions, settings.max_staleness);
         let (app, settings) = (app.to_owned(), settings.clone());
         let budget = Arc::new(Budget::new(settings.l1_total_bytes));
@@ -108,8 +108,7 @@ impl LocalCache {
         spec: &RegionSpec,
         settings: &RegionSettings,
     ) -> Result<Arc<RegionState>, Arc<RegionState>> {
-        let id =
-            if spec.role == Role::Tag { Id::tag_kind } else { Id::region }(&self.app, spec.name);
+        let id = spec.id(&self.app);
         let mut regions = self.regions.write();
         if let Some(known) = regions.get(&id) {
             return Err(Arc::clone(known));
@@ -118,7 +117,7 @@ impl LocalCache {
         let entries = (!settings.l2_only && spec.role != Role::Tag)
             .then(|| EntryStore::new(bounds, &self.make_store, &self.budget));
         let l1 = RegionCache::new(entries, Arc::clone(&self.budget), settings, self.partitions);
-        let region = RegionState::new(&self.app, id, spec, settings, self.settings.build, l1);
+        let region = RegionState::new(&self.app, spec, settings, &self.settings, l1);
         Ok(Arc::clone(regions.entry(id).or_insert(Arc::new(region))))
     }
 
@@ -139,6 +138,11 @@ impl LocalCache {
     /// Every write that had reached a partition by the moment that `heard_as_of` gives has been heard of.
     pub fn extend_trust(&self, heard_as_of: impl Fn(usize) -> Option<Moment>) {
         self.trust.extend(heard_as_of);
+    }
+
+    /// Every commit before `moment` has been invalidated in L2, and the node has heard of that.
+    pub fn extend_feed_trust(&self, moment: Moment) {
+        self.trust.extend_feed(moment);
     }
 
     /// Registers an answer that reflects every write of its dependencies up to `since`. `None` if it has none.

@@ -15,7 +15,7 @@ use super::{EntryStore, RegionCache, hints::LookupHints, origins::Origins};
 use crate::{
     codec::{Sealed, Unstorable},
     protocol::{Id, Moment, Stamp, Target, Token, Trust},
-    settings::{RegionSettings, RegionSpec, Role},
+    settings::{RegionSettings, RegionSpec, Role, Settings},
     store::Reply,
     telemetry::{Counter, Histograms, RegionCounters, RegionStats, ThreadCounter},
 };
@@ -27,6 +27,8 @@ pub(crate) struct RegionState {
     pub id: Id,
     /// The id of no key. A write of it says that a row may have come whose key nobody knows.
     pub unknown_row: Id,
+    /// Whether a feed invalidates it.
+    pub is_followed: bool,
     pub settings: RegionSettings,
     pub l1: RegionCache,
     pub origins: Origins,
@@ -58,13 +60,13 @@ pub(crate) struct Generation {
 impl RegionState {
     pub(super) fn new(
         app: &str,
-        id: Id,
         spec: &RegionSpec,
         settings: &RegionSettings,
-        build: u64,
+        node: &Settings,
         l1: RegionCache,
     ) -> Self {
         let RegionSpec { name, role, location, .. } = *spec;
+        let id = spec.id(app);
         let (hints, counters, l1_hits, draws, load_nanos, generations) = Default::default();
         Self {
             name,
@@ -72,9 +74,10 @@ impl RegionState {
             location,
             id,
             unknown_row: Id::key(app, name, &[]),
+            is_followed: node.followed.contains(&id),
             settings: *settings,
             l1,
-            origins: Origins::new(name, spec.origin(build)),
+            origins: Origins::new(name, spec.origin(node.build)),
             hints,
             counters,
             histograms: Histograms::new(name, role),
@@ -89,7 +92,13 @@ impl RegionState {
     /// See [`Stamp::valid_until`].
     #[inline]
     pub fn valid_until(&self, stamp: Stamp, trust: &Trust) -> Option<Moment> {
-        stamp.valid_until(trust, self.l1.epoch(stamp.partition))
+        self.own(stamp).valid_until(trust, self.l1.epoch(stamp.partition))
+    }
+
+    /// Adds what follows from its being an answer of this region.
+    #[inline]
+    pub fn own<'a>(&self, stamp: Stamp<'a>) -> Stamp<'a> {
+        Stamp { is_followed: stamp.is_followed || self.is_followed, ..stamp }
     }
 
     /// Whether no clear, resync or write of a dependency has voided an answer.

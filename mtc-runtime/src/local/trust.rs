@@ -22,12 +22,19 @@ pub(super) struct TrustTable {
     /// look at `by_partition`.
     is_uneven: AtomicBool,
     by_partition: ArcSwap<Vec<Moment>>,
+    feed_until: AtomicU64,
 }
 
 impl TrustTable {
     pub fn new(partitions: Partitions, max_staleness: Duration) -> Self {
         let by_partition = ArcSwap::from_pointee(vec![Moment::default(); partitions.count()]);
-        Self { max_staleness, until: 0.into(), is_uneven: false.into(), by_partition }
+        Self {
+            max_staleness,
+            until: 0.into(),
+            is_uneven: false.into(),
+            by_partition,
+            feed_until: 0.into(),
+        }
     }
 
     #[inline]
@@ -35,6 +42,7 @@ impl TrustTable {
         Trust {
             until: Moment(self.until.load(Acquire)),
             by_partition: self.is_uneven.load(Acquire).then(|| self.by_partition()),
+            feed_until: Moment(self.feed_until.load(Acquire)),
             max_staleness: self.max_staleness,
         }
     }
@@ -42,6 +50,10 @@ impl TrustTable {
     #[cold]
     fn by_partition(&self) -> Arc<Vec<Moment>> {
         self.by_partition.load_full()
+    }
+
+    pub fn extend_feed(&self, as_of: Moment) {
+        self.feed_until.fetch_max((as_of + self.max_staleness).0, Release);
     }
 
     pub fn extend(&self, heard_as_of: impl Fn(usize) -> Option<Moment>) {

@@ -50,8 +50,9 @@ impl Filters {
             .rev()
             .filter_map(Weak::upgrade)
             .find(|filter| filter.generations.get().is_some())?;
-        (!newest.keys.contains_hash(fetch.id(place).short()) && trust.holds_at(fetch.now()))
-            .then_some(newest)
+        (!newest.keys.contains_hash(fetch.id(place).short())
+            && trust.holds_at(fetch.now(), fetch.region.is_followed))
+        .then_some(newest)
     }
 }
 

@@ -102,7 +102,11 @@ impl PendingAudits {
             self.reader.local.trust(),
             self.reader.settings.max_staleness,
         );
-        let heard = |difference: &Difference| trust.holds_at(difference.due + staleness);
+        let heard = |Difference { region, watch, due, .. }: &Difference| {
+            let has_followed_parts =
+                watch.dependencies.as_ref().is_some_and(|it| it.are_followed());
+            trust.holds_at(*due + staleness, region.is_followed || has_followed_parts)
+        };
         let ripe = |(_, difference): &(&Id, &Difference)| {
             difference.due <= now && (heard(difference) || difference.due + 2 * staleness <= now)
         };

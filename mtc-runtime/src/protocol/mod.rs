@@ -3,6 +3,8 @@
 mod dependency;
 mod envelope;
 mod faults;
+#[cfg_attr(not(feature = "follow-postgres"), allow(dead_code))]
+mod feed;
 mod id;
 mod intents;
 mod marks;
@@ -21,6 +23,7 @@ pub(crate) use envelope::{Envelope, Origin, TagKinds};
 pub(crate) use faults::honoured;
 #[cfg(feature = "contract")]
 pub(crate) use faults::when_full;
+pub(crate) use feed::{FeedMessage, FeedNews};
 pub(crate) use id::{Id, Token};
 pub(crate) use intents::{Declaration, Intent, IntentChanges, IntentSet};
 pub(crate) use marks::{Mark, Marks, Since};
@@ -36,5 +39,5 @@ pub(crate) use validity::{Stamp, Trust};
 
 /// Starts every record, message and outbox row: a signature, then the format version.
 const PREAMBLE: [u8; 4] = *b"mtc\x01";
-/// Starts what format 2 adds: a record's marks, and intents. Nodes of format 1 can use neither.
+/// Starts what format 2 adds: a record's marks, intents, and a feed's messages. Nodes of format 1 use none.
 const FORMAT_2: [u8; 4] = *b"mtc\x02";

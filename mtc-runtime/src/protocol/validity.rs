@@ -20,6 +20,8 @@ pub(crate) struct Stamp<'a> {
     pub other_partitions: Option<&'a PartitionSet>,
     /// Whether the node has heard of a write of one of its dependencies.
     pub is_outdated: bool,
+    /// Whether a feed invalidates its key or one of its dependencies.
+    pub is_followed: bool,
 }
 
 /// How far a node's heartbeats show that it has heard of every write.
@@ -28,25 +30,35 @@ pub(crate) struct Trust {
     pub until: Moment,
     /// For each, if some are far behind the others.
     pub by_partition: Option<Arc<Vec<Moment>>>,
+    /// For what a feed invalidates, this counts as well.
+    pub feed_until: Moment,
     pub max_staleness: Duration,
 }
 
 impl Trust {
     /// Whether every write that a read at that moment has to see has been heard of.
-    pub fn holds_at(&self, moment: Moment) -> bool {
-        moment < self.until
+    pub fn holds_at(&self, moment: Moment, is_followed: bool) -> bool {
+        moment < self.with_feed(self.until, is_followed)
+    }
+
+    #[inline]
+    fn with_feed(&self, until: Moment, is_followed: bool) -> Moment {
+        if is_followed { until.min(self.feed_until) } else { until }
     }
 
     /// An answer depends only on the servers of its key and of its dependencies.
     #[inline]
     pub fn until_for(&self, stamp: Stamp) -> Moment {
-        self.by_partition.as_deref().map_or(self.until, |all| {
+        let until = self.by_partition.as_deref().map_or(self.until, |all| {
             least(all, stamp.other_partitions).min(all[usize::from(stamp.partition)])
-        })
+        });
+        self.with_feed(until, stamp.is_followed)
     }
 
-    pub fn until_for_all(&self, partitions: &PartitionSet) -> Moment {
-        self.by_partition.as_deref().map_or(self.until, |all| least(all, Some(partitions)))
+    pub fn until_for_all(&self, partitions: &PartitionSet, is_followed: bool) -> Moment {
+        let until =
+            self.by_partition.as_deref().map_or(self.until, |all| least(all, Some(partitions)));
+        self.with_feed(until, is_followed)
     }
 }
 
@@ -79,14 +91,28 @@ mod tests {
     #[test]
     fn an_answer_lasts_while_the_node_is_trusted_or_the_answer_is_young() {
         let max_staleness = Duration::from_nanos(10);
-        let trust = |until| Trust { until: Moment(until), by_partition: None, max_staleness };
+        let trust = |until| Trust {
+            until: Moment(until),
+            by_partition: None,
+            feed_until: Moment(200),
+            max_staleness,
+        };
         let [first, second] = [0, 1].map(|partition| PartitionSet::from_iter([partition]));
         let (began, other_partitions) = (Moment(100), Some(&second));
-        let stamp = Stamp { partition: 0, epoch: 1, began, other_partitions, is_outdated: false };
+        let stamp = Stamp {
+            partition: 0,
+            epoch: 1,
+            began,
+            other_partitions,
+            is_outdated: false,
+            is_followed: false,
+        };
         assert_eq!(stamp.valid_until(&trust(50), 1), Some(Moment(110)));
         assert_eq!(stamp.valid_until(&trust(500), 1), Some(Moment(500)));
         assert_eq!(stamp.valid_until(&trust(500), 2), None);
         assert_eq!(Stamp { is_outdated: true, ..stamp }.valid_until(&trust(500), 1), None);
+        let followed = Stamp { is_followed: true, ..stamp };
+        assert_eq!(followed.valid_until(&trust(500), 1), Some(Moment(200)));
 
         let uneven =
             Trust { by_partition: Some(Arc::new(vec![Moment(500), Moment(50)])), ..trust(50) };

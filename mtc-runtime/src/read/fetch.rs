@@ -76,6 +76,8 @@ pub(crate) struct Fetch {
     pub(super) lead: Option<Lead>,
     pub(super) setbacks: u32,
     pub(super) began: Moment,
+    /// How far the node trusted its feed before the call asked L2.
+    pub(super) feed_until: Moment,
     pub(super) load_began: Moment,
     pub(super) load_ended: Moment,
     /// Whether it runs in a task that nobody waits for.
@@ -158,6 +160,7 @@ impl Fetch {
             lead: None,
             setbacks: 0,
             began,
+            feed_until: reader.local.trust().feed_until,
             load_began: began,
             load_ended: began,
             detached: false,

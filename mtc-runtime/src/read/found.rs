@@ -26,6 +26,8 @@ pub(super) enum Unusable {
     /// It is no answer, or not one from since the last write of its region, or this build cannot read it.
     Void,
     Outdated(Outdated),
+    /// The feed that would have invalidated it is behind.
+    FeedBehind,
     /// Its build is not trusted yet. It may be compared with a load.
     Unverified(Origin, Option<Shape>),
 }
@@ -46,8 +48,15 @@ pub(super) fn open(
     }
     .map_err(Unusable::Outdated)?;
     let origin = envelope.origin;
-    let (found, shape) =
+    let (mut found, shape) =
         read(fetch, place, reply, asked, envelope, sealed).ok_or(Unusable::Void)?;
+    if fetch.region.own(found.entry.stamp()).is_followed {
+        if fetch.feed_until <= fetch.began {
+            return Err(Unusable::FeedBehind);
+        }
+        let began = &mut found.entry.claim.began;
+        *began = (fetch.feed_until - fetch.reader.settings.max_staleness).min(*began);
+    }
     match fetch.region.origins.standing(origin, shape) {
         Standing::Trusted => Ok(found),
         Standing::Unverified => Err(Unusable::Unverified(origin, shape)),

@@ -177,7 +177,11 @@ fn in_l1(fetch: &Fetch) -> Option<TierEntry> {
         let (state, until) = match usable_until(&fetch.region, meta, &fetch.options, &trust) {
             Some(trusted) if now < ends.min(trusted) => (
                 EntryState::of(meta.traits().state),
-                Some(if now < trust.until_for(meta.stamp()) { ends } else { ends.min(trusted) }),
+                Some(if now < trust.until_for(fetch.region.own(meta.stamp())) {
+                    ends
+                } else {
+                    ends.min(trusted)
+                }),
             ),
             Some(trusted) if Some(now) < meta.stale_until(trusted) => {
                 (EntryState::Stale, meta.stale_until(trusted))

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     local::{Entry, WriteNumber},
-    protocol::Stamp,
+    protocol::{Stamp, Trust},
 };
 
 /// The body runs once, so a call has to see others' flights through before it starts its own.
@@ -50,7 +50,8 @@ pub(super) async fn join_or_lead(fetch: &mut Fetch) {
 async fn wait_for(fetch: &mut Fetch, mut joined: Vec<(usize, Arc<Flight>)>) {
     joined.retain(|(place, _)| !fetch.take_fallback(*place));
     let (reader, region) = (Arc::clone(&fetch.reader), Arc::clone(&fetch.region));
-    let (now, writes) = (fetch.now(), WriteNumber::latest());
+    let (now, writes, feed_until) =
+        (fetch.now(), WriteNumber::latest(), reader.local.trust().feed_until);
     let flights = joined.iter().map(|(_, flight)| flight);
     // A call that is in no body holds nobody up, as it leads no flight yet.
     let leaders = flights.clone().map(|flight| &flight.leader);
@@ -71,7 +72,7 @@ async fn wait_for(fetch: &mut Fetch, mut joined: Vec<(usize, Arc<Flight>)>) {
     // The flight's dependencies, TTL and age were not known when this call joined it. Only the writes from
     // before then count.
     let was_fresh = |entry: &Entry| {
-        let (trust, stamp) = (reader.local.trust(), entry.stamp());
+        let (trust, stamp) = (Trust { feed_until, ..reader.local.trust() }, entry.stamp());
         let stamp = Stamp {
             epoch: region.l1.epoch(stamp.partition),
             is_outdated: entry.dependencies.as_ref().is_some_and(|it| !it.stood_at(writes)),

@@ -171,10 +171,11 @@ fn add_uncached(fetch: &Fetch, place: usize, inputs: &mut Inputs, with_key: bool
     } else {
         unstored.filter(|it| it.timed).map_or(Moment::NEVER, |it| it.until)
     };
-    inputs.add(
-        &fetch.reader.cache,
-        targets.into_iter().map(Dependency::unshared),
-        fetch.began,
-        ends,
-    );
+    let mut began = fetch.began;
+    // The answer may be a filter's, which is only as recent as the feed.
+    if fetch.region.is_followed {
+        began =
+            began.min(fetch.reader.local.trust().feed_until - fetch.reader.settings.max_staleness);
+    }
+    inputs.add(&fetch.reader.cache, targets.into_iter().map(Dependency::unshared), began, ends);
 }

@@ -156,6 +156,13 @@ impl<'a> Round<'a> {
                 is_replaced = !outdated.is_lost;
                 None
             }
+            Err(Unusable::FeedBehind) => {
+                // Whatever a lease's holder stored would be of no use either.
+                let wanted = &mut self.fetch.wanted[place];
+                wanted.stage = Stage::Load(None);
+                self.fetch.reader.flights.release_leases(wanted.flight.as_slice());
+                return 0;
+            }
             Err(Unusable::Void) => None,
         };
         self.note_expired(place, expired, is_replaced);

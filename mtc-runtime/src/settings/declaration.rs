@@ -8,7 +8,7 @@ use std::{
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Overrides;
-use crate::protocol::Origin;
+use crate::protocol::{Id, Origin};
 
 /// The part of a region's declaration that does not depend on its types.
 pub(crate) struct RegionSpec {
@@ -48,6 +48,14 @@ impl RegionSpec {
             location: Location::caller(),
             types: std::any::type_name::<(K, V)>,
             index: AtomicU32::new(0),
+        }
+    }
+
+    pub fn id(&self, app: &str) -> Id {
+        if self.role == Role::Tag {
+            Id::tag_kind(app, self.name)
+        } else {
+            Id::region(app, self.name)
         }
     }
 

@@ -10,7 +10,7 @@ use std::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::protocol::{LONGEST, State};
+use crate::protocol::{Id, LONGEST, State};
 pub use declaration::hash_name;
 pub(crate) use declaration::{RegionSpec, Role};
 pub use error::BuildError;
@@ -34,6 +34,8 @@ pub(crate) struct Settings {
     pub replay_interval: Duration,
     pub outbox_capacity: usize,
     pub shutdown_timeout: Duration,
+    /// The regions and kinds of tag that a feed invalidates.
+    pub followed: Vec<Id>,
     /// For tokens and jitter.
     pub seed: u64,
     /// The same on nodes that run the same executable.
@@ -78,6 +80,7 @@ impl Default for Settings {
             replay_interval: Duration::from_secs(1),
             outbox_capacity: 100_000,
             shutdown_timeout: Duration::from_secs(5),
+            followed: Vec::new(),
             // The hasher's keys come from the system, so nodes that start alike still draw apart.
             seed: RandomState::new().hash_one(()),
             build: this_build(),
@@ -113,9 +116,11 @@ impl Settings {
         Ok(self)
     }
 
-    /// Several heartbeats fit into `max_staleness`, so one that is late costs no trust.
+    /// Several heartbeats fit into `max_staleness`, so one that is late costs no trust. A feed's
+    /// progress is dated by them too, and so needs more.
     pub fn heartbeat_interval(&self) -> Duration {
-        (self.max_staleness / 4).min(Duration::from_secs(1))
+        let count = if self.followed.is_empty() { 4 } else { 8 };
+        self.max_staleness.min(Duration::from_secs(4)) / count
     }
 }
 

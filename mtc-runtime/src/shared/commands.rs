@@ -27,6 +27,7 @@ const REMEMBERED_SENDERS: u64 = 1 << 12;
 pub(crate) struct Names {
     pub prefix: String,
     pub channel: Arc<str>,
+    pub feed_channel: Option<Arc<str>>,
     /// By partition.
     pub key_suffixes: Vec<String>,
 }
@@ -90,9 +91,17 @@ impl Commands {
         key
     }
 
-    /// The channel for writes, and the one for this node's heartbeats.
-    pub(super) fn channels(&self) -> [String; 2] {
-        [self.names.channel.to_string(), self.heartbeat_channel.clone()]
+    /// The channel for writes, the one for this node's heartbeats, and that of its feed.
+    pub(super) fn channels(&self) -> Vec<String> {
+        let all = [&*self.names.channel, &self.heartbeat_channel].into_iter();
+        all.chain(self.names.feed_channel.as_deref()).map(str::to_owned).collect()
+    }
+
+    #[cfg(feature = "follow-postgres")]
+    pub fn feed_message(&self, message: crate::protocol::FeedMessage) -> Command {
+        let id = self.partitions.nth_part(self.application, message.partition.into());
+        let message = self.names.feed_channel.clone().map(|channel| (channel, message.encode()));
+        Command { message, ..self.command("heartbeat", id, Op::Announce) }
     }
 
     fn sender_slot(&self, sender: u64) -> &AtomicU64 {
@@ -157,9 +166,8 @@ impl Commands {
         message: Message,
         inherits: Vec<u64>,
     ) -> Command {
-        let (id, [_, channel]) =
-            (self.partitions.nth_part(self.application, partition), self.channels());
-        let message = Some((channel.into(), message.encode()));
+        let id = self.partitions.nth_part(self.application, partition);
+        let message = Some((self.heartbeat_channel.as_str().into(), message.encode()));
         Command { message, ..self.command("heartbeat", id, Op::Ping { inherits }) }
     }
 

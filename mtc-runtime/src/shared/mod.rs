@@ -5,6 +5,7 @@ mod after_shutdown;
 mod commands;
 mod exchange;
 mod failover;
+mod feed;
 mod handover;
 mod heartbeat;
 mod journal;
@@ -22,7 +23,7 @@ mod trip;
 use futures_util::future::BoxFuture;
 use std::{sync::Arc, time::Duration};
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore, oneshot},
+    sync::{OwnedSemaphorePermit, Semaphore, broadcast, oneshot},
     task::JoinHandle,
 };
 
@@ -35,7 +36,7 @@ pub(crate) use tasks::Connections;
 use self::{after_shutdown::AfterShutdown, router::Routes, server::Server};
 use crate::{
     local::{Generation, LocalCache, RegionState},
-    protocol::{Id, Moment, Op, Target, Token, millis},
+    protocol::{FeedMessage, Id, Moment, Op, Target, Token, millis},
     runtime::Runtime,
     settings::Settings,
     store::Command,
@@ -48,6 +49,9 @@ const MOST_OVERFLOW_LOADS: usize = 16;
 const MOST_UNQUEUED: usize = 2_500;
 /// Any more leases that a server could not be told to end are left to lapse.
 const MOST_UNRELEASED: usize = 2_500;
+
+/// A follower that misses older news waits a moment longer for the next.
+const UNREAD_FEED_NEWS: usize = 1_024;
 
 /// An invalidation, with the lowest version that a load may store after it.
 pub(crate) type Fence = (Target, Option<i64>);
@@ -70,6 +74,8 @@ pub(crate) struct SharedCache {
     commands: Commands,
     after_shutdown: AfterShutdown,
     overflow_loads: Arc<Semaphore>,
+    /// What the followers of a feed say, if there is one.
+    pub feed_news: Option<broadcast::Sender<FeedMessage>>,
 }
 
 impl SharedCache {
@@ -82,6 +88,8 @@ impl SharedCache {
     ) -> Self {
         let (runtime, local, counters) =
             (Arc::clone(runtime), Arc::clone(local), Arc::clone(counters));
+        let feed_news =
+            names.feed_channel.as_ref().map(|_| broadcast::Sender::new(UNREAD_FEED_NEWS));
         let commands = Commands::new(&runtime, &local, settings, names);
         let (settings, after_shutdown) = (settings.clone(), AfterShutdown::default());
         let overflow_loads = Arc::new(Semaphore::new(MOST_OVERFLOW_LOADS));
@@ -94,6 +102,7 @@ impl SharedCache {
             commands,
             after_shutdown,
             overflow_loads,
+            feed_news,
         }
     }
 
@@ -218,6 +227,7 @@ pub(crate) mod tests {
         let names = Names {
             prefix: "mtc".into(),
             channel: "events".into(),
+            feed_channel: None,
             key_suffixes: vec![String::new()],
         };
         let router = Router::to_server(Box::new(store.clone()), &settings);
@@ -237,7 +247,7 @@ pub(crate) mod tests {
         let works = async || {
             let commands = vec![shared.commands().generation(&region, 0)];
             let replies = shared.ask_now(Lane::Lookups, commands).await;
-            (replies[0].is_some(), local.trust().holds_at(runtime.now()))
+            (replies[0].is_some(), local.trust().holds_at(runtime.now(), false))
         };
         assert_eq!(works().await, (false, false));
         connect(&shared).await;

@@ -62,6 +62,8 @@ pub(super) struct Health {
     pub subscription: Option<Token>,
     /// When the last heartbeat was sent that has come back.
     pub heard_at: Option<Moment>,
+    /// The feed's invalidations of every commit before then have come through this server.
+    pub feed_as_of: Option<Moment>,
     /// The latest failure of a command or of connecting.
     pub failure: Option<L2Error>,
     /// Why there is no subscription, if the last attempt failed.

@@ -6,9 +6,9 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
-use super::{Server, SharedCache};
+use super::{Server, SharedCache, feed::Markers};
 use crate::{
-    protocol::{Message, Moment, Target, Token, Unreadable},
+    protocol::{FeedMessage, Message, Moment, Target, Token, Unreadable},
     store::{L2Error, bounded},
 };
 
@@ -26,6 +26,7 @@ pub(super) async fn run(shared: &Arc<SharedCache>, server: &Arc<Server>) {
             server: Arc::clone(server),
             id,
             heard,
+            markers: Markers::default(),
         });
         let (receiver, outdated) = (Arc::clone(&subscriber), server.resubscribe.notified());
         let subscribing =
@@ -76,10 +77,14 @@ struct Subscriber {
     server: Arc<Server>,
     id: Token,
     heard: Notify,
+    markers: Markers,
 }
 
 impl Subscriber {
     fn receive(&self, bytes: &[u8]) {
+        if let Some(message) = FeedMessage::decode(bytes) {
+            return self.markers.hear(&self.shared, &self.server, message);
+        }
         match Message::decode(bytes) {
             Ok(Message::Written { sender, target, generation }) => {
                 if self.shared.router.topology.is_some() {

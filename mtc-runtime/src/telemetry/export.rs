@@ -26,13 +26,15 @@ const REGION_GAUGES: [Metric<RegionStats>; 3] = [
     ("mtc_l1_size", "The entries in L1.", |stats| stats.l1_size),
     ("mtc_outbox_depth", "Keys that wait for replay.", |stats| stats.outbox_depth),
 ];
-const NODE_GAUGES: [Metric<Snapshot>; 3] = [
+const NODE_GAUGES: [Metric<Snapshot>; 4] = [
     ("mtc_l2_queue_depth", "Commands that wait for their turn with L2.", |now| {
         now.stats.l2_queue_depth
     }),
     ("mtc_l2_down", "Caches that cannot reach all of their L2.", |now| now.l2_down.into()),
     ("mtc_l1_untrusted", "Caches that may not be hearing of writes.", |now| now.untrusted.into()),
+    ("mtc_feed_behind", "Caches whose feed is down or behind.", |now| now.feed_behind.into()),
 ];
+const FEED_LAG: &str = "mtc_feed_lag_seconds";
 const CONSISTENCY: &str = "mtc_consistency_ratio";
 
 #[derive(Default)]
@@ -40,6 +42,7 @@ struct Snapshot {
     stats: Stats,
     l2_down: bool,
     untrusted: bool,
+    feed_behind: bool,
 }
 
 struct Exporter<F: Fn() -> (Stats, Health)> {
@@ -59,7 +62,9 @@ pub(crate) async fn export(has_l2: bool, observe: impl Fn() -> (Stats, Health)) 
         // It keeps its last snapshot through a panic in a user's store, or it would count twice.
         let Ok((stats, health)) = exporter.try_observe() else { continue };
         let l2_down = has_l2 && !health.l2_up;
-        exporter.publish(Snapshot { stats, l2_down, untrusted: !health.l1_trusted });
+        health.feed.inspect(|feed| gauge!(FEED_LAG).set(feed.lag));
+        let feed_behind = health.feed.is_some_and(|feed| feed.behind);
+        exporter.publish(Snapshot { stats, l2_down, untrusted: !health.l1_trusted, feed_behind });
     }
 }
 
@@ -139,6 +144,7 @@ fn describe() {
         describe_gauge!(name, text);
     }
     describe_gauge!(CONSISTENCY, "The share of conclusive audits that found the entry right.");
+    describe_gauge!(FEED_LAG, Unit::Seconds, "Every older commit has reached this node.");
     describe_histogram!(LOAD, Unit::Seconds, "How long a read's body ran.");
     describe_histogram!(L2, Unit::Seconds, "How long a round trip to L2 took.");
     describe_histogram!(VALUE_SIZE, Unit::Bytes, "How large a value was, as encoded for L2.");

@@ -14,7 +14,7 @@ pub(crate) use histograms::Histograms;
 
 use tracing::{Span, field::Empty};
 
-pub use health::Health;
+pub use health::{FeedHealth, FeedRole, Health};
 pub(crate) use stats::{Counter, NodeCounters, RegionCounters, ThreadCounter};
 pub use stats::{RegionStats, Stats};
 

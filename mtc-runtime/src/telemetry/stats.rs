@@ -117,6 +117,12 @@ snapshot! {
         intents_taken_over,
         /// Times that L2 had lost its intents, so that this node cleared its regions.
         intent_losses,
+        /// Keys and tags that this node invalidated for its feed.
+        feed_invalidations,
+        /// Regions and kinds of tag that it cleared for its feed.
+        feed_clears,
+        /// Times that it lost the database's log, or could not open it.
+        feed_failures,
     }
     and {
         /// Background tasks that panicked and were started again.

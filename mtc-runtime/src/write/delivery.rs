@@ -271,6 +271,29 @@ impl WriteQueue {
         self.send_invalidations(shared, lane, shared.commands().writes(fences.collect())).await
     }
 
+    /// Invalidates for a feed, which keeps what has not reached L2 itself. Tells whether all of it has.
+    #[cfg(feature = "follow-postgres")]
+    pub async fn invalidate_now(&self, targets: impl Iterator<Item = Target>) -> bool {
+        let Some(shared) = &self.shared else {
+            for (region, target) in
+                targets.filter_map(|it| Some((self.local.region(it.region())?, it)))
+            {
+                self.apply_without_l2(self.invalidation(&region, target));
+            }
+            return true;
+        };
+        let parts = targets.flat_map(|target| self.local.partitions().split(target));
+        let fences = parts.map(|part| (part, Change::Invalidate { floor: None }));
+        let mut commands = shared.commands().writes(fences.collect());
+        for command in &mut commands {
+            // Most rows that change were never cached, so their fences last only for `settle`.
+            if let Op::Write { fence_for, .. } = &mut command.op {
+                *fence_for = 0;
+            }
+        }
+        !self.send_invalidations(shared, Lane::Writes, commands).await.contains(&false)
+    }
+
     /// Tells of each command that has a target whether it got there.
     pub(super) async fn send_invalidations(
         &self,

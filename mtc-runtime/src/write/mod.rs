@@ -109,6 +109,12 @@ impl WriteQueue {
         self.submit_unawaited(keys.into_iter().map(report).collect());
     }
 
+    /// Keeps shutdown waiting, for `shutdown_timeout` at most.
+    #[cfg(feature = "follow-postgres")]
+    pub fn open_token(&self) -> tokio_util::task::task_tracker::TaskTrackerToken {
+        self.open.token()
+    }
+
     fn invalidation(&self, region: &Arc<RegionState>, target: Target) -> Report {
         Report::invalidation(Arc::clone(region), target, self.open.token())
     }
