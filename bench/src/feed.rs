@@ -11,6 +11,7 @@ use std::{
 use tokio::runtime::Runtime;
 
 const COMMITS: i64 = 2_000;
+const CLIENTS: [&str; 4] = ["1", "2", "4", "8"];
 
 static BALANCES: Region<i64, i64> = Region::new("balance");
 static BY_HAND: Region<i64, i64> = Region::new("balance, not followed");
@@ -43,11 +44,11 @@ async fn delay(db: &PgPool, peer: &Cache, writer: Option<&Cache>, id: i64) -> f6
 }
 
 /// Updates a second, and the greatest lag that any of `nodes` has had meanwhile.
-fn pgbench(postgres: &Postgres, nodes: &[Cache]) -> (f64, Duration) {
-    let script = "\\set id random(1, 100000)\nUPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid = :id";
+fn pgbench(postgres: &Postgres, clients: &str, nodes: &[Cache]) -> (f64, Duration) {
+    let script = "\\set id random(1, 100000)\nUPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid = :id;\n";
     let script = postgres.write("update.sql", script);
     let arguments =
-        ["-n", "-M", "prepared", "-c", "8", "-j", "2", "-T", "15", "-f", script.to_str().unwrap()];
+        ["-n", "-M", "prepared", "-c", clients, "-T", "10", "-f", script.to_str().unwrap()];
     let (mut running, mut lag) =
         (postgres.client("pgbench", &arguments).spawn().unwrap(), Duration::ZERO);
     while running.try_wait().unwrap().is_none() {
@@ -63,7 +64,7 @@ pub fn run() {
         (Postgres::start_logical(), Redis::start(), Runtime::new().unwrap());
     assert!(postgres.client("pgbench", &["-i", "-q"]).output().unwrap().status.success());
     postgres.psql("CREATE PUBLICATION mtc FOR TABLE pgbench_accounts");
-    let (without_feed, _) = pgbench(&postgres, &[]);
+    let without_feed = CLIENTS.map(|clients| pgbench(&postgres, clients, &[]).0);
     let nodes = [(); 3].map(|()| {
         let feed = feed::Postgres::new(postgres.url()).key("pgbench_accounts", ["aid"], &BALANCES);
         runtime.block_on(builder("feed").redis(redis.url()).follow(feed).build()).unwrap()
@@ -86,9 +87,20 @@ pub fn run() {
     }
 
     let clears = || nodes.iter().map(|node| node.stats().feed_clears).sum::<u64>();
-    let (before, (with_feed, lag)) = (clears(), pgbench(&postgres, &nodes));
-    heading(&["`pgbench`", "Updates a second", "Greatest lag, ms", "Clears"]);
-    println!("| Alone | {without_feed:.0} | | |");
-    println!("| With three nodes | {with_feed:.0} | {} | {} |", lag.as_millis(), clears() - before);
+    heading(&[
+        "Clients",
+        "Updates a second, alone",
+        "With the nodes",
+        "Greatest lag, ms",
+        "Clears",
+    ]);
+    for (clients, alone) in CLIENTS.into_iter().zip(without_feed) {
+        let (before, (with_feed, lag)) = (clears(), pgbench(&postgres, clients, &nodes));
+        println!(
+            "| {clients} | {alone:.0} | {with_feed:.0} | {} | {} |",
+            lag.as_millis(),
+            clears() - before
+        );
+    }
     nodes.iter().for_each(|node| runtime.block_on(node.shutdown()));
 }

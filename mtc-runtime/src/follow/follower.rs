@@ -44,8 +44,7 @@ impl Follower {
             Some(_) => Self::feed_id(reader.local.app(), &*source, &rules),
             None => reader.runtime.random().token(),
         };
-        let (reader, counters, role) =
-            (Arc::clone(reader), Arc::clone(counters), Default::default());
+        let (reader, counters, role) = (Arc::clone(reader), Arc::clone(counters), Mutex::default());
         Self { reader, counters, source, rules: rules.into(), feed, role }
     }
 

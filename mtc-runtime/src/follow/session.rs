@@ -141,7 +141,7 @@ impl<'a> Session<'a> {
                 election.hear(message, now);
                 match message.news {
                     FeedNews::Confirmed(marker) if backlog.confirmed(marker) => {
-                        election.note_match(now)
+                        election.note_match(now);
                     }
                     FeedNews::Leaving => election.take_over_if_due(now),
                     _ => {}

@@ -19,6 +19,8 @@ use crate::{
 
 const STANDING: u64 = u64::MAX;
 
+/// What a hit reads comes first, so that it is close together.
+#[repr(C)]
 pub(crate) struct Dependencies {
     /// No later than the first write that has voided the answer.
     outdated_by: AtomicU64,

@@ -32,8 +32,8 @@ pub struct Health {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct FeedHealth {
-    /// Every commit that is older than this has reached the node. It is up to a quarter of `max_staleness`
-    /// when all is well.
+    /// Every commit that is older than this has reached the node. When all is well, it stays below half
+    /// of `max_staleness`.
     pub lag: Duration,
     /// Whether the lag has passed `max_staleness`, so that followed entries come from the database.
     pub behind: bool,

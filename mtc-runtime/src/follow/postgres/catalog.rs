@@ -32,7 +32,7 @@ struct Table {
     oids: String,
     /// Quoted, and empty if the table is missing.
     name: String,
-    is_table: bool,
+    holds_rows: bool,
     is_logged: bool,
     has_identity: bool,
     /// `None` if there is no publication.
@@ -136,12 +136,12 @@ impl Catalog {
 
     fn problems_of_publication(&self) -> Vec<String> {
         let (publication, mut problems) = (&self.publication, Vec::new());
-        let tables = || self.tables.iter().flatten().filter(|table| table.is_table);
+        let tables = || self.tables.iter().flatten().filter(|table| table.holds_rows);
         // A table's partitions and children are added along with it.
         let mut missing: Vec<_> = self
             .tables
             .iter()
-            .filter_map(|tables| tables.iter().find(|it| it.is_table && !it.is_published))
+            .filter_map(|tables| tables.iter().find(|it| it.holds_rows && !it.is_published))
             .map(|table| &*table.name)
             .collect();
         missing.sort_unstable();
@@ -165,7 +165,7 @@ impl Catalog {
 impl Table {
     fn problems(&self, rule: &Rule, has_columns: bool) -> Vec<String> {
         let (name, mut problems) = (&self.name, Vec::new());
-        if !self.is_table {
+        if !self.holds_rows {
             return vec![format!("{name} is not a table; follow the tables that it is made from")];
         }
         if !self.is_logged {
@@ -190,7 +190,7 @@ async fn tables(connection: &mut Connection, rules: usize) -> Result<Vec<Vec<Tab
             rule,
             oids,
             name,
-            is_table,
+            holds_rows,
             is_logged,
             has_identity,
             operations,
@@ -199,14 +199,14 @@ async fn tables(connection: &mut Connection, rules: usize) -> Result<Vec<Vec<Tab
             types,
             definition,
         ] = row;
-        let [is_table, is_logged, has_identity, is_published] =
-            [is_table, is_logged, has_identity, is_published].map(|flag| flag == "t");
+        let [holds_rows, is_logged, has_identity, is_published] =
+            [holds_rows, is_logged, has_identity, is_published].map(|flag| flag == "t");
         let publishes_all_operations = (!operations.is_empty()).then(|| operations == "t");
         if let Some(own) = rule.parse().ok().and_then(|rule: usize| tables.get_mut(rule)) {
             own.push(Table {
                 oids,
                 name,
-                is_table,
+                holds_rows,
                 is_logged,
                 has_identity,
                 publishes_all_operations,

@@ -206,16 +206,16 @@ impl Log for Stream {
                     return self.advance(end_lsn, false).await.map(|()| transaction);
                 }
                 Message::Relation { relation_id, columns, .. } => {
-                    _ = self.columns.insert(relation_id, columns)
+                    _ = self.columns.insert(relation_id, columns);
                 }
                 Message::Insert { relation_id, tuple } => {
-                    self.change(relation_id, None, Some(&tuple), sink)
+                    self.change(relation_id, None, Some(&tuple), sink);
                 }
                 Message::Update { relation_id, old_tuple, new_tuple, .. } => {
                     self.change(relation_id, old_tuple.as_ref(), Some(&new_tuple), sink);
                 }
                 Message::Delete { relation_id, old_tuple, .. } => {
-                    self.change(relation_id, Some(&old_tuple), None, sink)
+                    self.change(relation_id, Some(&old_tuple), None, sink);
                 }
                 Message::Truncate { relation_ids, .. } => {
                     let catalog = self.catalog.lock();
@@ -225,7 +225,7 @@ impl Log for Stream {
                         .for_each(|rule| sink.changed_all(*rule));
                 }
                 Message::Message { prefix, content, .. } if prefix == self.prefix => {
-                    self.take_words(&content, sink)
+                    self.take_words(&content, sink);
                 }
                 _ => {}
             }
