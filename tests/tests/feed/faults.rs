@@ -83,6 +83,8 @@ async fn a_rolling_deploy_keeps_the_cache_warm_and_the_last_node_leaves_no_slot(
 async fn both_followers_may_leave_at_once() {
     let mut site = Site::start(3).await;
     let leaving = [Active, Standby].map(|role| site.nodes.remove(site.place_of(role).unwrap()));
+    // Redis holds both at the release of their seats, so neither has heard of the other's leaving.
+    site.redis.run("CLIENT PAUSE 100");
     tokio::join!(leaving[0].cache.shutdown(), leaving[1].cache.shutdown());
     site.caught_up().await;
     assert_eq!((site.loads_of_views().await, site.clears()), (0, 0));
