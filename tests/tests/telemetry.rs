@@ -1,7 +1,7 @@
 //! Metrics, alert rules and spans. The recorder is the process's, so each test has regions of its own.
 
 use metrics_exporter_prometheus::PrometheusHandle;
-use mtc_runtime::{Cache, Region, Tag};
+use mtc_runtime::{Cache, Region, Tag, feed};
 use mtc_tests::{Db, DbError, Mode, Rig, USERS, pass};
 use parking_lot::Mutex;
 use std::{
@@ -40,13 +40,19 @@ fn sample(name: &str, region: &str) -> Option<f64> {
 #[tokio::test(start_paused = true)]
 async fn the_rules_and_the_docs_name_only_what_is_exported() {
     static ROWS: Region<i64, i64> = Region::new("a \"row\"\n").audit(1.0);
+    static FOLLOWED: Region<i64, i64> = Region::new("followed");
     LazyLock::force(&METRICS);
     let rig = Rig::paused_with(Mode::Both, beside_the_blog).await;
     for _ in 0..2 {
         rig.a.cache.scope(ROWS.get_or_load(1, async || 1)).await;
     }
-    pass(1_001).await;
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let feed = feed::Postgres::new(format!("postgres://test@{}", silent.local_addr().unwrap()));
+    let builder = beside_the_blog(Cache::builder("test")).share_runtime(true);
+    let _following = builder.follow(feed.all("rows", &FOLLOWED)).build().await.unwrap();
+    pass(2_001).await;
     let exported = METRICS.render();
+    assert!(exported.contains("\nmtc_feed_behind 1\n"));
     promtool("check metrics", &exported);
     promtool("check rules ops/alerts.yml", "");
     promtool("test rules ops/alerts.test.yml", "");
